@@ -2,7 +2,14 @@
 
 Under QEMU a load costs as much as three multiply-accumulates, so a tile should be as large as the
 registers allow. A move to or from a float register costs nothing, so those hold sums as well.
+
+QEMU keeps the guest's registers in memory, and caches them in the host's only from one load to the
+next. So loads come in long runs, and the work after a run reuses a few temporaries: of all their
+values, only the last is written back.
 """
+
+import itertools
+import math
 
 from tvm_qwen.schedules.tiles.tile import (
     INT8_BIAS,
@@ -19,6 +26,8 @@ _FLOAT_SAVED = [f"fs{n}" for n in range(12)]
 _WORD = 8
 _IMMEDIATE_LIMIT = 2048
 _PAGE = 4096
+# An x86-64 host has 14 registers for QEMU to use, and a product needs six of them.
+_LHS_PAIRS_IN_HOST_REGISTERS = 4
 
 
 class _OutOfRegistersError(Exception):
@@ -37,6 +46,10 @@ class _Routine:
     def emit(self, *lines: str) -> None:
         self.lines += lines
 
+    @property
+    def free(self) -> int:
+        return len(self._integers) + len(self._floats)
+
     def take(self, count: int, *, or_float: bool = False) -> list[str]:
         taken = []
         for _ in range(count):
@@ -46,9 +59,16 @@ class _Routine:
             taken.append(pool.pop(0))
         return taken
 
-    def split(self, low: str, high: str) -> None:
-        """Turns the pair of int32 in `low` into two int64."""
-        self.emit(f"srai {high}, {low}, 32", f"sext.w {low}, {low}")
+    def split(self, low: str, high: str, pair: str) -> None:
+        """Turns a pair of int32 into two int64. `pair` may be `low`."""
+        halves = [f"sext.w {low}, {pair}", f"srai {high}, {pair}, 32"]
+        self.emit(*(halves[::-1] if pair == low else halves))
+
+    def load(self, register: str, base: str, offset: int) -> None:
+        if offset >= _IMMEDIATE_LIMIT:
+            self.emit(f"li {self.t0}, {offset}", f"add {self.t0}, {self.t0}, {base}")
+            base, offset = self.t0, 0
+        self.emit(_load(register, f"{offset}({base})"))
 
     def read(self, total: str) -> str:
         """An integer register with the value of `total`."""
@@ -117,40 +137,61 @@ def assembly_tile(tile: Tile) -> str | None:
     return routine.finish(tile.name)
 
 
-def _run_length(tile: Tile) -> int:
-    """Words of the right operand to load at once. Each load makes QEMU write back every register
-    that changed since the last, and each word held takes a register of the host."""
-    if tile.rows == 1:
-        return 8
-    return 4 if tile.rows == 2 and tile.product is not Product.INT8 else 2
+def _run_length(words: int, room: int) -> int:
+    """How many of `words` to load in a row: all that there is room for, in runs of one length."""
+    if room < 1:
+        raise _OutOfRegistersError
+    return math.ceil(words / math.ceil(words / room))
 
 
 def _int32_body(r: _Routine, tile: Tile) -> None:
-    run = min(tile.columns, _run_length(tile))
-    a = [r.take(2) for _ in range(tile.rows)]
-    b = [r.take(2) for _ in range(run)]
+    """A tile of few rows takes two lines a round, and so fetches each sum half as often."""
+    unroll = 2 if 2 * tile.rows <= _LHS_PAIRS_IN_HOST_REGISTERS else 1
+    b0, b1 = r.take(2)
+    a = [[r.take(2) for _ in range(tile.rows)] for _ in range(unroll)]
     sums = r.take(tile.rows * tile.columns, or_float=True)
+    run = _run_length(tile.columns, r.free // unroll)
+    words = [r.take(run, or_float=True) for _ in range(unroll)]
+    lhs_line, rhs_line = tile.rows * _WORD, tile.panel * _WORD
+
+    def multiply(j: int, word: str, rows: list[list[str]]) -> None:
+        r.split(b0, b1, r.read(word))
+        for i, (a0, a1) in enumerate(rows):
+            if tile.product is Product.WINOGRAD:
+                r.emit(f"add {r.t0}, {b0}, {a1}", f"add {r.t1}, {b1}, {a0}")
+                r.emit(f"mul {r.t0}, {r.t0}, {r.t1}")
+            else:
+                r.emit(f"mul {r.t0}, {b0}, {a0}", f"mul {r.t1}, {b1}, {a1}")
+                r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
+            r.add_to(sums[i * tile.columns + j], r.t0)
+
+    def step(lines: int) -> None:
+        pairs = [pair for rows in a[:lines] for pair in rows]
+        for n, (a0, _) in enumerate(pairs):
+            r.load(a0, _LHS, n * _WORD)
+        for first in range(0, tile.columns, run):
+            columns = range(first, min(first + run, tile.columns))
+            for line, j in itertools.product(range(lines), columns):
+                r.load(words[line][j - first], _RHS, line * rhs_line + j * _WORD)
+            for a0, a1 in pairs if first == 0 else ():
+                r.split(a0, a1, a0)
+            for j, line in itertools.product(columns, range(lines)):
+                multiply(j, words[line][j - first], a[line])
+        r.advance(_LHS, lines * lhs_line)
+        r.advance(_RHS, lines * rhs_line)
+
     homes = [(total, f"{n * _WORD}({_SUMS})") for n, total in enumerate(sums)]
     r.emit(*(_load(*home) for home in homes))
-
-    r.emit("1:", *(f"ld {a0}, {i * _WORD}({_LHS})" for i, (a0, _) in enumerate(a)))
-    for first in range(0, tile.columns, run):
-        columns = list(zip(range(first, tile.columns), b, strict=False))
-        r.emit(*(f"ld {b0}, {j * _WORD}({_RHS})" for j, (b0, _) in columns))
-        for pair in (a if first == 0 else []) + b[: len(columns)]:
-            r.split(*pair)
-        for i, (a0, a1) in enumerate(a):
-            for j, (b0, b1) in columns:
-                if tile.product is Product.WINOGRAD:
-                    r.emit(f"add {r.t0}, {a0}, {b1}", f"add {r.t1}, {a1}, {b0}")
-                    r.emit(f"mul {r.t0}, {r.t0}, {r.t1}")
-                else:
-                    r.emit(f"mul {r.t0}, {a0}, {b0}", f"mul {r.t1}, {a1}, {b1}")
-                    r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
-                r.add_to(sums[i * tile.columns + j], r.t0)
-    r.advance(_LHS, tile.rows * _WORD)
-    r.advance(_RHS, tile.panel * _WORD)
-    r.emit(f"bne {_LHS}, {_END}, 1b", *(_store(*home) for home in homes))
+    if unroll == 2:
+        r.emit(f"addi {_END}, {_END}, -{lhs_line}", f"bgeu {_LHS}, {_END}, 2f")
+    r.emit("1:")
+    step(unroll)
+    r.emit(f"bltu {_LHS}, {_END}, 1b")
+    if unroll == 2:
+        r.emit("2:", f"bne {_LHS}, {_END}, 3f")
+        step(1)
+        r.emit("3:")
+    r.emit(*(_store(*home) for home in homes))
 
 
 def _int8_body(r: _Routine, tile: Tile) -> None:
@@ -164,9 +205,10 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
     pairs = tile.columns // 2
     mask, count = r.take(2)
     a = [r.take(4) for _ in range(tile.rows)]
-    w, words = r.take(4), r.take(min(pairs, _run_length(tile)))
+    weights, rest = r.take(2)
     activations = r.take(tile.rows, or_float=True)
     lanes = r.take(tile.rows * pairs, or_float=True)
+    words = r.take(_run_length(pairs, r.free), or_float=True)
     r.emit(f"li {mask}, 0xff000000ff", "1:", f"li {count}, {INT8_WEIGHT_LINES}")
     r.clear(activations + lanes)
 
@@ -176,21 +218,20 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
         r.emit(f"ld {row[2]}, {(tile.rows + i) * _WORD}({_LHS})")
     for first in range(0, pairs, len(words)):
         loaded = list(zip(range(first, pairs), words, strict=False))
-        r.emit(*(f"ld {word}, {pair * _WORD}({_RHS})" for pair, word in loaded))
+        r.emit(*(_load(word, f"{pair * _WORD}({_RHS})") for pair, word in loaded))
         for row, total in zip(a, activations, strict=True) if first == 0 else ():
-            r.split(*row[:2])
-            r.split(*row[2:])
+            r.split(row[0], row[1], row[0])
+            r.split(row[2], row[3], row[2])
             r.emit(f"add {r.t0}, {row[0]}, {row[1]}", f"add {r.t1}, {row[2]}, {row[3]}")
             r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
             r.add_to(total, r.t0)
         for pair, word in loaded:
-            for k, weights in enumerate(w):
-                r.emit(f"srli {weights}, {word}, {8 * k}", f"and {weights}, {weights}, {mask}")
-            for i, row in enumerate(a):
-                r.emit(f"mul {r.t0}, {row[0]}, {w[0]}")
-                for k in (1, 2, 3):
-                    r.emit(f"mul {r.t1}, {row[k]}, {w[k]}", f"add {r.t0}, {r.t0}, {r.t1}")
-                r.add_to(lanes[i * pairs + pair], r.t0)
+            r.emit(f"mv {rest}, {r.read(word)}")
+            for k in range(4):
+                r.emit(f"and {weights}, {rest}, {mask}", *[f"srli {rest}, {rest}, 8"] * (k < 3))
+                for i, row in enumerate(a):
+                    r.emit(f"mul {r.t0}, {weights}, {row[k]}")
+                    r.add_to(lanes[i * pairs + pair], r.t0)
     r.advance(_LHS, 2 * tile.rows * _WORD)
     r.advance(_RHS, tile.panel * 4)
     r.emit(f"addi {count}, {count}, -1", f"bnez {count}, 2b")
@@ -200,10 +241,10 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
     r.emit(f"li {r.t0}, {INT8_BIAS * (1 + 2**32)}")
     for bias, total in zip(biases, activations, strict=True):
         r.emit(f"mul {bias}, {r.read(total)}, {r.t0}")
-    scales, (low, high) = w[:2], w[2:]
+    scales, (low, high) = a[0][1:3], (weights, rest)
     for pair in range(pairs):
         r.emit(f"ld {scales[0]}, {pair * _WORD}({_RHS})")
-        r.split(*scales)
+        r.split(scales[0], scales[1], scales[0])
         for i, bias in enumerate(biases):
             r.emit(f"sub {high}, {r.read(lanes[i * pairs + pair])}, {bias}")
             r.emit(f"sext.w {low}, {high}", f"sub {high}, {high}, {low}")

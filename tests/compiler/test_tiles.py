@@ -54,6 +54,22 @@ def test_one_product_in_every_way(numerics):
         assert got.tobytes() == expected.tobytes(), flags
 
 
+@pytest.mark.parametrize("tile", [(1, 16), (2, 16), (4, 8)])
+def test_every_count_of_lines_in_a_panel_too_wide_for_an_offset(tile):
+    graph, rng = Graph("forward"), np.random.default_rng(1)
+    inputs, outputs, expected = {}, {}, {}
+    for depth in (1, 3, 6, 8, 9):
+        # Small whole numbers, whose products are exact.
+        a, b = (rng.integers(-99, 99, s).astype(np.float32) for s in ((4, depth), (depth, 300)))
+        inputs[f"a{depth}"], expected[f"c{depth}"] = a, a @ b
+        x = graph.input(f"a{depth}", a.shape, "float32")
+        outputs[f"c{depth}"] = graph.apply(MatMul(), x, graph.constant(b))
+    flags = {"matmul_tile": tile, "matmul_rhs_layout": "original"}
+    got = run_function(graph.finish(outputs), inputs, **flags)
+    for name, right in expected.items():
+        np.testing.assert_array_equal(got[name], right)
+
+
 @pytest.mark.parametrize("numerics", ["fixed", "fp32"])
 def test_a_whole_model_in_two_ways(numerics):
     function = import_onnx(ONNX / "dynamo-eager-18" / "model.onnx")

@@ -13,7 +13,8 @@ def machine_arguments(
         raise InputError(
             f"the board {board.name} names no QEMU machine; `tvm-qwen export` gives its C project"
         )
-    backend = f"memory-backend-file,id=ram,size={memory_map.ram.size},{ram_options}"
+    # Aligned, the host can map the file in huge pages, and weights stream with fewer TLB misses.
+    backend = f"memory-backend-file,id=ram,size={memory_map.ram.size},align=2M,{ram_options}"
     arguments = [
         *("-machine", f"{board.qemu.machine},memory-backend=ram"),
         *("-object", f"{backend},mem-path={ram.replace(',', ',,')}"),
