@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import distributed
 import pytest
@@ -15,8 +16,10 @@ from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
 from tvm_qwen.codegen import sources
 from tvm_qwen.options import CompileOptions
+from tvm_qwen.package.program import Call, Entry
 from tvm_qwen.progress import SILENT
-from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
+from tvm_qwen.runner.guest import CallResult, CallTiming
+from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowPlan, RowShape
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.timing.specimen import Specimen, build_specimens, sliced
@@ -116,6 +119,17 @@ def test_a_slice_keeps_its_depth_and_small_kernels_stay_whole():
     head = SHAPE._replace(rows=256, columns=151936, depth=1024)
     assert sliced(head, 48 << 20) == head._replace(columns=192)
     assert sliced(SHAPE, 48 << 20) == SHAPE
+
+
+@pytest.mark.parametrize(("constant_rhs", "elements"), [(True, 64 / 8), (False, 128 / 40)])
+def test_each_kernel_of_a_slice_is_scaled_by_its_own_work(constant_rhs, elements):
+    whole = SHAPE._replace(rows=64, columns=64, constant_rhs=constant_rhs)
+    (plan,) = Chooser().matmuls([whole])
+    specimen = Specimen("part", whole, whole._replace(rows=8, columns=32), plan)
+    entry = Entry("part", 1, (), (), (Call("pack", ""), Call("matmul", "", macs=1)))
+    guest = Mock(**{"package.program.entry.return_value": entry})
+    guest.call.return_value = CallResult(11, profile=(CallTiming(0, 1, ()), CallTiming(1, 11, ())))
+    assert specimen.seconds(guest) == pytest.approx(elements + 10 * 16)
 
 
 def test_a_dask_cluster_may_lose_a_worker(model, tmp_path):

@@ -25,11 +25,13 @@ def write_report(folder: Path, model: str, result: BenchResult) -> None:
     page.heading("One call of each kernel")
     rows = [
         (
-            *(kernel.stage, kernel.name, kernel.calls, kernel.timed_as),
+            *(kernel.stage, kernel.name, kernel.calls),
+            *(kernel.timed_as, kernel.timed_in_integers_as),
             *(duration_text(min(build.seconds[n])) for build in result.builds),
         )
         for n, kernel in enumerate(result.kernels)
     ]
-    page.table(("pass", "kernel", "calls", "timed as", *(b.name for b in result.builds)), rows)
+    about = "pass", "kernel", "calls", "timed in floats as", "in integers as"
+    page.table((*about, *(build.name for build in result.builds)), rows)
     write_whole(folder / REPORT, page.html())
     write_whole(folder / "bench.md", page.markdown())

@@ -17,8 +17,9 @@ class Kernel:
     name: str
     calls: int
     macs: int
-    # The part of it that was really run.
+    # The part of it that the rival and our float builds really ran, and that the others did.
     timed_as: str
+    timed_in_integers_as: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,19 @@ from pathlib import Path
 NAMED_THREADS = ("-name", "tvm-qwen,debug-threads=on")
 
 
-def spread_harts(pid: int, first_hart: int, harts: int) -> None:
-    """Deals the allowed cores out among the harts, where there are enough and the system can."""
+def spread_harts(pid: int, first_hart: int, harts: int, *, one_each: bool = False) -> None:
+    """Deals the allowed cores out among the harts, where there are enough and the system can.
+
+    With `one_each`, guests that take turns run on the very same cores, and so meet the same noise.
+    """
     if not hasattr(os, "sched_setaffinity"):
         return
     with contextlib.suppress(OSError):
         cores = sorted(os.sched_getaffinity(pid))
-        if not 1 < harts <= len(cores):
+        if harts > len(cores):
             return
+        if one_each:
+            cores = cores[-harts:]
         for thread in Path(f"/proc/{pid}/task").iterdir():
             if named := re.match(r"CPU (\d+)/", (thread / "comm").read_text()):
                 hart = int(named[1]) - first_hart

@@ -29,12 +29,14 @@ Plan: TypeAlias = MatmulPlan | RowPlan
 
 ROW_OPERATORS: dict[str, Operator] = {"softmax": Softmax(), "rms_norm": RmsNorm(1e-6)}
 
+# About 12 ms of each hart's time: short enough to fit between two of a shared host's disturbances.
+SLICE_WORK = 24 << 20
 # Roughly what these cost under QEMU, in integer multiply-accumulates.
 _FLOAT_MAC = 32
 _ROW_ELEMENT = 128
 # A slice keeps enough rows and columns for every tile and block to show what it does.
-_FEWEST_COLUMNS = 96
-_FEWEST_ROWS = 32
+FEWEST_COLUMNS = 96
+FEWEST_ROWS = 32
 # 16 MiB, which no core's own caches hold: a longer weight streams from memory no differently.
 _MOST_WEIGHTS = 1 << 22
 
@@ -53,7 +55,9 @@ def describe(shape: Shape) -> str:
     return f"matmul {'x'.join(map(str, sizes))}"
 
 
-def sliced(shape: Shape, budget: int) -> Shape:
+def sliced(
+    shape: Shape, budget: int, fewest_rows: int = FEWEST_ROWS, fewest_columns: int = FEWEST_COLUMNS
+) -> Shape:
     """`shape` with about `budget` of work. The depth and a row's width always stay as they are."""
 
     def cut(extent: int, fewest: int) -> int:
@@ -63,9 +67,9 @@ def sliced(shape: Shape, budget: int) -> Shape:
     if isinstance(shape, MatmulShape):
         most = max(1, _MOST_WEIGHTS // (shape.depth * shape.columns))
         shape = shape._replace(batch=min(most, cut(shape.batch, 1)))
-        widest = max(_FEWEST_COLUMNS, _MOST_WEIGHTS // shape.depth)
-        shape = shape._replace(columns=min(widest, cut(shape.columns, _FEWEST_COLUMNS)))
-    return shape._replace(rows=cut(shape.rows, _FEWEST_ROWS))
+        widest = max(fewest_columns, _MOST_WEIGHTS // shape.depth)
+        shape = shape._replace(columns=min(widest, cut(shape.columns, fewest_columns)))
+    return shape._replace(rows=cut(shape.rows, fewest_rows))
 
 
 @functools.lru_cache(maxsize=4)
@@ -121,8 +125,8 @@ class Specimen:
         def size(shape: Shape) -> int:
             if isinstance(shape, RowShape):
                 return shape.rows
-            if not multiplies:  # converts and packs the left operand
-                return shape.batch * shape.rows
+            if not multiplies:  # converts and packs the operands that are not constant
+                return shape.batch * (shape.rows + (0 if shape.constant_rhs else shape.columns))
             down, across = self.plan[:2] if isinstance(self.plan, MatmulPlan) else (1, 1)
             return shape.batch * math.ceil(shape.rows / down) * math.ceil(shape.columns / across)
 

@@ -16,13 +16,11 @@ from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.timing.census import Group, plans_for
 from tvm_qwen.timing.host import measured_on
-from tvm_qwen.timing.specimen import Specimen, build_specimens, sliced
+from tvm_qwen.timing.specimen import SLICE_WORK, Specimen, build_specimens, sliced
 from tvm_qwen.tuning.records import Record
 
 Plans = tuple[Any, ...]
 
-# About 12 ms of each hart's time.
-_SLICE_WORK = 24 << 20
 # A candidate that is this much slower in each of three rounds is timed no further.
 _HOPELESS = 1.3
 HANG_SECONDS = 30.0
@@ -59,7 +57,7 @@ def race(track: Track, group: Group, candidates: Sequence[Plans], rounds: int) -
     board = load_board(track.options.target)
     toolchain = Toolchain(board, track.options.cc, track.options.mcpu)
     harts = board.resolve_harts(track.options.harts)
-    slices = [sliced(shape, _SLICE_WORK * harts) for shape in group]
+    slices = [sliced(shape, SLICE_WORK * harts) for shape in group]
 
     def specimens(name: str, plans: Plans) -> list[Specimen]:
         kernels = enumerate(zip(group, slices, plans, strict=True))
