@@ -1,6 +1,6 @@
 """One pass of the ONNX export, at 256 positions."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,9 @@ import onnxruntime
 import tvm_qwen
 from harness import GIB, Finished, Harness, command
 from seeded_models import ROOT
+from time_slices import in_turns
 from tvm_qwen.ir.weight import Array
+from tvm_qwen.runner.guest import Guest
 
 _POSITIONS = 256
 
@@ -30,16 +32,19 @@ def forward(h: Harness) -> None:
 
 def harts(h: Harness) -> None:
     """Two harts, against two separate runs of one hart at once."""
-    with h.compiled(h.models.onnx()) as compiled, ThreadPoolExecutor(2) as pool:
-        _inputs(h)
-        apart = list(pool.map(lambda name: _run(h, compiled, name), ("left", "right")))
-    with h.compiled(h.models.onnx(), harts=2) as compiled:
-        together = _run(h, compiled, "two").result["seconds"]
-    times = [run.result["seconds"] for run in apart]
-    share = 100 / together / sum(1 / seconds for seconds in times)
-    note = f"{together:.1f} s, against {times[0]:.1f} s and {times[1]:.1f} s"
+    with contextlib.ExitStack() as cleanup, np.load(_inputs(h)) as inputs:
+        compiled = [cleanup.enter_context(h.compiled(h.models.onnx(), harts=n)) for n in (1, 2)]
+        one, two = (tvm_qwen.Package.open(_package(each)) for each in compiled)
+        left, right, both = guests = [cleanup.enter_context(Guest(p)) for p in (one, one, two)]
+        for guest in guests:
+            for tensor in guest.package.program.entries[0].inputs:
+                guest.write(tensor, inputs[tensor.name])
+        apart, (together,) = in_turns([[left, right], [both]], "forward")
+        first, second = (g.read(g.package.program.entries[0].outputs[0]) for g in (left, both))
+    share = 100 / together / sum(1 / seconds for seconds in apart)
+    note = f"{together:.1f} s, against {apart[0]:.1f} s and {apart[1]:.1f} s"
     h.figure("throughput of two harts", share, "%", at_least=90, note=note)
-    differing = _logits(h, "left").view(np.uint32) != _logits(h, "two").view(np.uint32)
+    differing = first.view(np.uint32) != second.view(np.uint32)
     h.figure("logits that differ between 1 and 2 harts", int(differing.sum()), at_most=0)
 
 

@@ -84,8 +84,11 @@ class Harness:
         print(f"  {name:46} {value:9.4g} {unit:9} {verdict:17} {note}".rstrip(), flush=True)
 
     def speed(self, name: str, macs: float, seconds: float, at_least: float | None = None) -> None:
-        """Against the floor as last sampled. The median sample shows how noisy the host was."""
+        """Against the floor at its fastest. FP32 code would have met the noise of the mean."""
         floor, ratio = self.floor, self.floor.speedup(macs, seconds)
-        median = statistics.median(floor.samples)
-        note = f"{seconds:.4g} s, floor {floor.nanoseconds:.1f} ns (median sample {median:.1f})"
+        mean = statistics.mean(floor.samples)
+        note = (
+            f"{seconds:.4g} s, floor {floor.nanoseconds:.1f} ns; "
+            f"{ratio * mean / floor.nanoseconds:.1f}x its mean of {mean:.1f} ns"
+        )
         self.figure(name, ratio, "x floor", at_least=at_least, note=note)
