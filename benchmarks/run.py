@@ -8,13 +8,14 @@ from decoding import batch, decode, int8, large
 from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, SeededModels
+from tiles import tiles
 from tuners import tuning
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.timing.floor import fma_floor
 from tvm_qwen.timing.host import measured_on
 
-DEFAULT = (startup, forward, harts, baseline, decode, int8, batch, large, tuning)
+DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, tuning)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
 
 

@@ -1,0 +1,52 @@
+"""What each idea in the tiles is worth, on one MatMul with its conversions."""
+
+import contextlib
+
+from harness import Harness
+from tvm_qwen.options import CompileOptions
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import MatmulShape, Numerics, blocked
+from tvm_qwen.target.board import load_board
+from tvm_qwen.target.toolchain import Toolchain
+from tvm_qwen.timing.specimen import SLICE_WORK, Specimen, build_specimens, sliced
+
+_ROWS, _DEPTH, _COLUMNS = 240, 1024, 3072
+_ROUNDS = 100
+# By name: rows, columns, and whether to use Winograd's product.
+_TILES: dict[Numerics, dict[str, tuple[int, int, bool]]] = {
+    "fixed": {
+        "3x4, in the integer registers": (3, 4, False),
+        "4x8, in the float registers too": (4, 8, False),
+        "4x8 with Winograd's product": (4, 8, True),
+        "1x16, for decoding": (1, 16, True),
+    },
+    "int8": {"2x32": (2, 32, False), "1x32, for decoding": (1, 32, False)},
+}
+
+
+def tiles(h: Harness) -> None:
+    """One MatMul under each kind of tile: the fastest of 100 short runs."""
+    toolchain = Toolchain(load_board("qemu-virt"))
+    lanes: dict[str, tuple[Specimen, Guest]] = {}
+    with contextlib.ExitStack() as cleanup, h.floor.sampling():
+        for numerics, named in _TILES.items():
+            specimens = [_specimen(n, numerics, *tile) for n, tile in enumerate(named.values())]
+            options = CompileOptions(harts=1, numerics=numerics)
+            package = build_specimens(h.scratch / numerics, specimens, options, toolchain)
+            guest = cleanup.enter_context(Guest(package))
+            lanes |= {f"{numerics} {n}": (s, guest) for n, s in zip(named, specimens, strict=True)}
+        rounds = [[_nanoseconds(*lane) for lane in lanes.values()] for _ in range(_ROUNDS)]
+    for name, times in zip(lanes, zip(*rounds, strict=True), strict=True):
+        h.figure(name, min(times), "ns/MAC", note=f"{h.floor.nanoseconds / min(times):.1f}x floor")
+
+
+def _specimen(number: int, numerics: Numerics, rows: int, columns: int, winograd: bool) -> Specimen:
+    shape = MatmulShape(numerics, 1, _ROWS if rows > 1 else 1, _COLUMNS, _DEPTH, True)
+    plan = blocked(shape, rows, columns, columns)._replace(winograd=winograd)
+    return Specimen(f"tile{number}", shape, sliced(shape, SLICE_WORK), plan)
+
+
+def _nanoseconds(specimen: Specimen, guest: Guest) -> float:
+    assert isinstance(specimen.shape, MatmulShape)
+    specimen.load(guest)
+    return specimen.seconds(guest) * 1e9 / specimen.shape.macs
