@@ -15,6 +15,8 @@ Numerics = Literal["fixed", "fp32", "fp32-seq", "int8"]
 TASK_MACS = 1 << 18
 TASK_ELEMENTS = 1 << 12
 _ROW_BLOCK = 64
+# From here on, padding to a wider tile costs less than the tile gains.
+_WIDE_COLUMNS = 512
 
 
 class MatmulShape(NamedTuple):
@@ -66,8 +68,10 @@ class RowPlan(NamedTuple):
 def default_tile(shape: MatmulShape) -> tuple[int, int]:
     if shape.numerics in ("fp32", "fp32-seq"):
         return (1, 16) if shape.rows == 1 else (min(shape.rows, 4), 4)
-    if shape.rows <= 2 or shape.numerics == "int8":
-        return min(shape.rows, 2), 16
+    if shape.numerics == "int8":
+        return min(shape.rows, 2), 32 if shape.columns >= _WIDE_COLUMNS else 16
+    if shape.rows <= 2:
+        return shape.rows, 16
     return (min(shape.rows, 4), 8)
 
 

@@ -47,7 +47,7 @@ def by_rows(sch: s_tir.Schedule, row_axes: int, plan: RowPlan) -> None:
         return
     for stage in reversed(stages):
         sch.compute_at(stage, leading[-1], preserve_unit_loops=True)
-    tasks, _ = sch.split(sch.fuse(*leading), [None, plan.rows_per_task])
+    tasks, _ = _split_into_blocks(sch, sch.fuse(*leading), plan.rows_per_task)
     sch.parallel(tasks)
 
 
