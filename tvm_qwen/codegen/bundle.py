@@ -28,7 +28,7 @@ def write_bundle(
     with path.open("wb") as file:
         file.truncate(memory_map.ram.size)
         for done, (weight, offset, size) in enumerate(places):
-            progress.advance("Writing weights", done, len(weights), weight.name)
+            progress.advance("Writing weights", done, len(weights), weight.name.partition("#")[0])
             content = _load(weight, size)
             identity.update(struct.pack("<QQ", offset, size))
             identity.update(content)
