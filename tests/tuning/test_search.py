@@ -29,12 +29,20 @@ def test_kernels_of_one_weight_get_one_panel_and_nothing_is_tried_twice():
         assert all(p.panel % p.tile_columns == p.tile_columns % 2 == 0 for p in (decode, prefill))
 
 
+@pytest.mark.parametrize("tuner", ["xgb", "random"])
+def test_a_space_that_rules_out_nearly_every_draw_is_still_searched(tuner):
+    # Two kernels of several rows on one int8 weight: about one draw in a thousand is allowed.
+    shapes = [PAIR[0]._replace(rows=rows) for rows in (8, 64)]
+    assert len(set(Search(MatmulSpace(shapes), tuner, Learner(), 0).propose(4))) == 4
+
+
 def test_the_cost_model_learns_what_is_fast():
     shape = MatmulShape("fixed", 1, 64, 3072, 1024, True)
     taught = Search(MatmulSpace([shape]), "random", Learner(), 1).propose(24)
     search = Search(MatmulSpace([shape]), "xgb", Learner(), 0)
     search.learn([timed(p, 1.0 if p[0].winograd else 0.3) for p in taught])
-    assert [plan.winograd for (plan,) in search.propose(8)] == [False] * 8
+    # The search keeps one of a round's sixteen candidates for a random plan.
+    assert sum(not plan.winograd for (plan,) in search.propose(12)) >= 10
 
 
 @pytest.mark.parametrize("tuner", ["xgb", "random"])

@@ -1,5 +1,6 @@
 """MetaSchedule's search over one of our spaces. It proposes plans, and learns from their times."""
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -23,16 +24,22 @@ _WARMUP_TRIALS = 8
 _FRUITLESS_ROUNDS = 4
 _RANDOM_DRAWS = 8
 _UNBOUNDED = 1 << 30
+_SPARES = 256
+_MOST_DRAWS = 100_000
+_MUTATION_DRAWS = 32
+
+# For each of a space's decisions, the position of one of its options.
+_Picks = tuple[int, ...]
 
 
 class Learner:
     """One XGBoost model for all tasks, so that each starts with what the others have taught."""
 
     def __init__(self) -> None:
-        self.spaces: dict[str, Space] = {}
+        self.readers: dict[str, _Reader] = {}
         config = ms.cost_model.xgb_model.XGBConfig(max_depth=4, gamma=0, eta=0.3, nthread=1)
         self.model = ms.cost_model.XGBModel(
-            extractor=_Features(self.spaces),
+            extractor=_Features(self.readers),
             config=config,
             num_warmup_samples=_WARMUP_TRIALS,
             early_stopping_rounds=5,
@@ -45,14 +52,14 @@ class Search:
         self._space, self._tuner, self._model = space, tuner, learner.model
         self._workload, self._target = space.workload(), tvm.target.Target("c")
         self._seen: set[Plans] = set()
-        name = f"task{len(learner.spaces)}"
-        learner.spaces[name] = space
+        name, chance = f"task{len(learner.readers)}", random.Random(seed)
+        self._reader = learner.readers[name] = _Reader(space, chance)
 
         generator = ms.space_generator.ScheduleFn(
             lambda sch: space.schedule(sch),  # noqa: PLW0108 (the FFI takes no bound method)
             sch_rules=[],
-            postprocs=[_Worthwhile(space)],
-            mutator_probs={_Redecide(random.Random(seed)): 1.0},
+            postprocs=[],
+            mutator_probs={_Redecide(self._reader, chance): 1.0},
         )
         strategy = ms.search_strategy.ReplayTrace()
         if tuner == "xgb":
@@ -75,9 +82,9 @@ class Search:
     def propose(self, count: int) -> list[Plans]:
         """The most promising plans that have not been tried: fewer, if the space runs out."""
         proposed: list[Plans] = []
-        for _ in range(_FRUITLESS_ROUNDS):
+        for _ in range(_FRUITLESS_ROUNDS if self._reader.spares else 0):
             for candidate in self._context.generate_measure_candidates() or ():
-                plans = _plans(self._space, candidate.sch)
+                plans = self._reader.plans(candidate.sch.trace)
                 if plans and plans not in self._seen and len(proposed) < count:
                     self._seen.add(plans)
                     proposed.append(plans)
@@ -97,7 +104,7 @@ class Search:
         for plans, ratio in ratios.items():
             sch = s_tir.Schedule(self._workload)
             self._space.schedule(sch, plans)
-            if (same := _plans(self._space, sch)) is None:
+            if (same := self._reader.literally(sch.trace)) is None:
                 continue
             self._seen.add(same)
             candidates.append(ms.MeasureCandidate(sch, []))
@@ -114,56 +121,79 @@ def _decisions(trace: Any) -> list[Any]:
     return [step for step in trace.insts if step.kind.name == "SampleCategorical"]
 
 
-def _plans(space: Space, sch: s_tir.Schedule) -> Plans | None:
-    return space.plans(int(sch.get(step.outputs[0])) for step in _decisions(sch.trace))
+def _options(trace: Any) -> list[list[int]]:
+    return [list(map(int, step.attrs[0])) for step in _decisions(trace)]
 
 
-@derived_object
-class _Worthwhile(ms.postproc.PyPostproc):  # type: ignore[misc]
-    """Drops what the space rules out, such as a tile that the registers cannot hold."""
+def _picks(trace: Any) -> _Picks:
+    return tuple(int(trace.get_decision(step)) for step in _decisions(trace))
 
-    def __init__(self, space: Space) -> None:
+
+class _Reader:
+    """Reads traces as plans.
+
+    Where several kernels read one weight, the space rules out all but one draw in hundreds, and
+    MetaSchedule takes milliseconds for each. So a draw that is ruled out stands for a spare one.
+    """
+
+    def __init__(self, space: Space, chance: random.Random) -> None:
         self.space = space
+        sch = s_tir.Schedule(space.workload())
+        space.schedule(sch)
+        options = _options(sch.trace)
+        draws = (tuple(chance.randrange(len(o)) for o in options) for _ in range(_MOST_DRAWS))
+        allowed = (picks for picks in draws if self.read(options, picks))
+        self.spares = list(itertools.islice(allowed, _SPARES))
 
-    def _initialize_with_tune_context(self, context: Any) -> None:
-        pass
+    def read(self, options: Sequence[Sequence[int]], picks: _Picks) -> Plans | None:
+        return self.space.plans(each[n] for each, n in zip(options, picks, strict=True))
 
-    def apply(self, sch: s_tir.Schedule) -> bool:
-        return _plans(self.space, sch) is not None
+    def allowed(self, options: Sequence[Sequence[int]], picks: _Picks) -> _Picks:
+        return picks if self.read(options, picks) else self.spares[hash(picks) % len(self.spares)]
 
-    def clone(self) -> Any:
-        return _Worthwhile(self.space)
+    def literally(self, trace: Any) -> Plans | None:
+        return self.read(_options(trace), _picks(trace))
+
+    def plans(self, trace: Any) -> Plans:
+        options = _options(trace)
+        return self.read(options, self.allowed(options, _picks(trace))) or ()
 
 
 @derived_object
 class _Redecide(ms.mutator.PyMutator):  # type: ignore[misc]
     """Changes one decision. TVM's mutators know only the decisions of TVM's rules."""
 
-    def __init__(self, chance: random.Random) -> None:
-        self.chance = chance
+    def __init__(self, reader: _Reader, chance: random.Random) -> None:
+        self.reader, self.chance = reader, chance
 
     def _initialize_with_tune_context(self, context: Any) -> None:
         pass
 
     def apply(self, trace: Any, _: object = None) -> Any:
-        open_steps = [step for step in _decisions(trace) if len(step.attrs[0]) > 1]
-        if not open_steps:
-            return None
-        step = self.chance.choice(open_steps)
-        return trace.with_decision(step, self.chance.randrange(len(step.attrs[0])), True)
+        options, drawn = _options(trace), _picks(trace)
+        start = self.reader.allowed(options, drawn)
+        for _ in range(_MUTATION_DRAWS):
+            n = self.chance.randrange(len(start))
+            picks = (*start[:n], self.chance.randrange(len(options[n])), *start[n + 1 :])
+            if picks != start and self.reader.read(options, picks):
+                for step, old, new in zip(_decisions(trace), drawn, picks, strict=True):
+                    if new != old:
+                        trace = trace.with_decision(step, new, True)
+                return trace
+        return None
 
     def clone(self) -> Any:
-        return _Redecide(self.chance)
+        return _Redecide(self.reader, self.chance)
 
 
 @derived_object
 class _Features(ms.feature_extractor.PyFeatureExtractor):  # type: ignore[misc]
     """TVM's own features describe loops, and cannot see inside a tensorized tile."""
 
-    def __init__(self, spaces: dict[str, Space]) -> None:
-        self.spaces = spaces
+    def __init__(self, readers: dict[str, _Reader]) -> None:
+        self.readers = readers
 
     def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        space = self.spaces[context.task_name]
-        rows = (space.features(_plans(space, candidate.sch) or ()) for candidate in candidates)
+        reader = self.readers[context.task_name]
+        rows = (reader.space.features(reader.plans(each.sch.trace)) for each in candidates)
         return [tvm.runtime.tensor(np.array(each, np.float32)) for each in rows]
