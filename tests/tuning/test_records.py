@@ -85,6 +85,12 @@ def test_a_file_that_an_editor_saved_is_read_and_added_to(path):
     assert notes == []
 
 
+def test_a_file_in_utf16_is_refused_for_that_reason(path):
+    path.write_text(BEST.encode().decode(), encoding="utf-16")
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_records(path, Notes())
+
+
 def test_a_full_disk_leaves_whole_lines(path):
     append_records(path, [BEST])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -1,5 +1,6 @@
 """Tuning records: lines of JSON that are only ever appended. docs/tuning.md has the format."""
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -23,7 +24,6 @@ FORMAT_VERSION = 1
 Kind = Literal["trial", "best"]
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
-_BOM = b"\xef\xbb\xbf"
 _MAX_FILE_BYTES = 256 << 20
 _MAX_NOTES = 5
 _LIMITS = {
@@ -83,7 +83,9 @@ def read_records(path: Path, progress: Progress) -> list[Record]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the tuning records {path}: {error.strerror}") from None
-    text = content.removeprefix(_BOM)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path} is in UTF-16; save it as UTF-8 to use it as tuning records")
+    text = content.removeprefix(codecs.BOM_UTF8)
     if FORMAT.encode() not in text and not _OPENING.startswith(text.strip()):
         raise InputError(f"{path} holds no tuning records; `tvm-qwen tune -o` writes them")
 
