@@ -1,5 +1,6 @@
 """`tune` on real images."""
 
+import dataclasses
 import json
 import signal
 import subprocess
@@ -24,7 +25,7 @@ from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.timing.specimen import Specimen, build_specimens, sliced
 from tvm_qwen.tuning.race import Track, race
-from tvm_qwen.tuning.records import read_records
+from tvm_qwen.tuning.records import Record, append_records, read_records
 
 MOE = Path(__file__).parents[1] / "data/checkpoints/qwen3-moe"
 ONE_HART = CompileOptions(harts=1)
@@ -58,6 +59,16 @@ def test_tune_resumes_after_an_interrupt_and_compile_uses_the_result(model, tmp_
     assert page.count("<svg") == 2
     assert "&lt;b&gt;model" in page
     assert tvm_qwen.compile(model, tmp_path / "package", tuning_records=path).kernels_from_records
+
+
+def test_trials_that_went_to_one_task_count_towards_the_total(tmp_path, capsys):
+    model, path = save_model(tmp_path / "model.onnx", softmax=True), tmp_path / "r"
+    trial = Record("trial", "riscv64", (SHAPE,), (MatmulPlan(4, 4, 4, 2, 2),), (1,), (2,), None, {})
+    append_records(path, [*[trial] * 8, dataclasses.replace(trial, kind="best")])
+    assert main(["tune", str(model), "-o", str(path), "--trials=8", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["trials_measured"] == 0
+    assert "1 of 2 tasks had no trial" in printed.err
 
 
 def test_early_stopping_ends_a_task(model, tmp_path):
@@ -170,6 +181,7 @@ def test_a_dask_cluster_may_lose_a_worker(model, tmp_path):
         (["-o", "r", "--matmul-tile", "1x4"], "overrides tuning records"),
         (["-o", "r", "--scheduler", "nonsense://"], "--scheduler"),
         (["-o", "."], "is a folder"),
+        (["-o", "r/tuning.html", "--report", "r"], "would replace the records"),
     ],
 )
 def test_bad_usage_gets_one_message(model, words, message, capsys, monkeypatch):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_qwen.reports.text import duration_text
+from tvm_qwen.reports.text import counted, duration_text
 from tvm_qwen.schedules.choices import MatmulPlan, RowPlan
 from tvm_qwen.timing.specimen import describe
 from tvm_qwen.tuning.records import Record
@@ -80,7 +80,7 @@ class TuneResult:
 
 def _schedule(plan: MatmulPlan | RowPlan) -> str:
     if isinstance(plan, RowPlan):
-        return f"{plan.rows_per_task} rows a task"
+        return f"{counted(plan.rows_per_task, 'row')} a task"
     parts = [
         f"tile {plan.tile_rows}x{plan.tile_columns}",
         f"panel {plan.panel}",

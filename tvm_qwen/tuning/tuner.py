@@ -67,6 +67,8 @@ def tune(
     _check(options, tuner, trials=trials, early_stopping=early_stopping)
     for place in (path, *([Path(report) / REPORT] if report else [])):
         check_writable(place)
+    if report and os.path.realpath(path) == os.path.realpath(Path(report) / REPORT):
+        raise InputError(f"--report {report} would replace the records {path}; rename them")
     isa = load_board(options.target).isa
     known = [r for r in (read_records(path, progress) if path.exists() else []) if r.isa == isa]
     incumbents = Recorded(isa, options.tuning_records, progress)
@@ -79,6 +81,9 @@ def tune(
         append_records(path, [])
         session = _Session(path, runner, tuner, seed, early_stopping or math.inf, progress)
         left = total = trials or TRIALS_PER_TASK * len(waiting)
+        # Earlier runs may have spent more on some tasks than falls to them now.
+        shapes = {task.shapes for task in waiting}
+        spent = sum(record.kind == "trial" and record.shapes in shapes for record in known)
         results = []
         # The lightest first: what they leave unspent, and what they teach, goes to the heaviest.
         while waiting:
@@ -86,9 +91,14 @@ def tune(
             progress.advance("Tuning", total - left, total, f"{len(waiting) + 1} tasks to go")
             history = [record for record in known if record.shapes == task.shapes]
             share = quota(task, waiting, left)
+            if trials:
+                own = sum(record.kind == "trial" for record in history)
+                share = min(share, own + max(0, trials - spent - session.measured))
             results.append(session.tune(task, history, share, plans_for(incumbents, task.shapes)))
             left -= min(share, len(results[-1].trials))
         progress.advance("Tuning", total, total)
+    if untried := sum(each.best is None for each in results):
+        progress.note(f"{untried} of {len(results)} tasks had no trial; see --trials and --tasks")
     result = TuneResult(path, tuple(reversed(results)), session.measured)
     if report:
         write_report(Path(report), os.fspath(model), result)
