@@ -51,6 +51,10 @@ def test_instructions_are_counted(package, capsys):
     assert 2 * SHAPE.macs < total["instructions"] < 20 * SHAPE.macs
 
 
+def test_a_count_of_instructions_is_never_shown_as_a_time(package, capsys):
+    assert "Time" not in run(package, capsys, "--count-instructions", "--print-time")
+
+
 def test_a_trace_never_replaces_the_package(package, capsys):
     trace = str(package.path / "metadata.json")
     assert main(["run", str(package.path), "--fill-mode", "ones", "--trace", trace]) == 2

@@ -54,7 +54,9 @@ def execute(args: Namespace, console: Console) -> int:
             console.table([("", i, f"{value:.6g}") for i, value in top], ("", "index", "value"))
     if profiling:
         profile.show(result.profile, console)
-    if args.print_time:
+    if args.print_time and args.count_instructions:
+        console.note("--print-time has no time to show: the guest's clock counted instructions")
+    elif args.print_time:
         console.print(_timing(result.seconds))
     if args.outputs:
         console.note(f"Wrote {args.outputs}")
