@@ -6,10 +6,11 @@ from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
 from tvm_qwen.comparison import rival
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulShape, RowShape
+from tvm_qwen.schedules.choices import MatmulShape, RowPlan, RowShape
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.timing.specimen import Specimen, expected
+from tvm_qwen.tuning.records import Record, append_records
 
 
 @pytest.fixture
@@ -44,7 +45,19 @@ def test_bench_times_five_builds(model, tmp_path, capsys):
             SHAPE.macs * result["floor_ns"] * 1e-9
         )
     assert "All ran at real size" in result["method"]
+    assert "records: 0 in fp32 tuned, 0 in fixed tuned" in result["method"]
     assert "<svg" in (tmp_path / "bench.html").read_text()
+
+
+def test_bench_says_which_records_it_skipped(model, tmp_path, capsys):
+    path = tmp_path / "records.jsonl"
+    for rows in (SHAPE.rows, 1000):
+        shapes = (RowShape("softmax", rows, SHAPE.columns),)
+        append_records(path, [Record("best", "host", shapes, (RowPlan(2),), (1,), (1,), None, {})])
+    assert main(["bench", model, "--target=host", "--repeat=1", "--tuning-records", str(path)]) == 0
+    printed = capsys.readouterr()
+    assert "skipped the records of 1 of 2 tasks" in printed.err
+    assert "1 in fixed tuned" in printed.out
 
 
 def test_a_rival_with_wrong_results_fails(model, tmp_path, capsys):

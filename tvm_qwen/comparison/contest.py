@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -83,7 +84,11 @@ def bench(
 
     entries = import_model(resolve(os.fspath(model), progress), options, progress).entries
     modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.numerics: None}
-    uses = {mode: list(filter(_is_compared, census(entries, mode, progress))) for mode in modes}
+    found = {mode: census(entries, mode, progress) for mode in modes}
+    for use in itertools.chain(*found.values()):
+        plans_for(recorded, use.group)
+    recorded.note_unused()
+    uses = {mode: list(filter(_is_compared, found[mode])) for mode in modes}
     if not uses["fp32"]:
         raise InputError(f"{model} has no MatMul or Softmax, which are what `bench` compares")
     kernels = _distinct(uses["fp32"])

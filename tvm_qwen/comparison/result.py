@@ -108,10 +108,13 @@ class BenchResult:
         )
         qemu, host = self.measured_on["qemu"], self.measured_on["host"]
         machine = f"QEMU {qemu} on {host}" if qemu else host
+        tuned = [build for build in self.builds if build.name.endswith(" tuned")]
+        recorded = ", ".join(f"{build.kernels_from_records} in {build.name}" for build in tuned)
         return [
             f"The model was not run whole, but as its {len(self.kernels)} distinct heavy kernels.",
             "A time sums these MatMuls and Softmaxes, on seeded data, weighted by their calls.",
             sizes,
+            f"Kernels from tuning records: {recorded}.",
             "Error is against float64, relative to the largest result.",
             "Memory is the peak of the process that ran these kernels.",
             f"FMA floor {self.floor_ns:.2f} ns; {counted(self.harts, 'hart')}; {machine}.",
