@@ -1,9 +1,11 @@
 """The search and its judgement, on made-up times."""
 
+import signal
+
 import pytest
 
 from tvm_qwen.errors import InputError
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowShape
+from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace
 from tvm_qwen.tuning import final
 from tvm_qwen.tuning.race import Outcome
@@ -50,6 +52,25 @@ def test_a_small_space_runs_out(tuner):
     search = Search(RowSpace(RowShape("softmax", 128, 1024)), tuner, Learner(), 0)
     assert sorted(plan.rows_per_task for (plan,) in search.propose(10)) == [1, 2, 4]
     assert search.propose(1) == []
+
+
+def test_an_interrupt_is_not_raised_inside_metaschedule():
+    class Interrupted(RowSpace):
+        def features(self, plans):
+            signal.raise_signal(signal.SIGINT)
+            survived.append(True)
+            return super().features(plans)
+
+    survived = []
+    search = Search(Interrupted(RowShape("softmax", 128, 1024)), "xgb", Learner(), 0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            search.learn([], (RowPlan(4),))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert survived
 
 
 def test_finalists_join_the_best_plan_of_each_kernel():

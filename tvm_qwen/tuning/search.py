@@ -1,9 +1,12 @@
 """MetaSchedule's search over one of our spaces. It proposes plans, and learns from their times."""
 
+import contextlib
 import itertools
 import math
 import random
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +35,24 @@ _MUTATION_DRAWS = 32
 _Picks = tuple[int, ...]
 
 
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """MetaSchedule calls back into Python, and can crash if a signal's handler raises there."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    held: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _: held.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
 class Learner:
     """One XGBoost model for all tasks, so that each starts with what the others have taught."""
 
@@ -48,6 +69,7 @@ class Learner:
 
 
 class Search:
+    @_signals_held()
     def __init__(self, space: Space, tuner: Tuner, learner: Learner, seed: int) -> None:
         self._space, self._tuner, self._model = space, tuner, learner.model
         self._workload, self._target = space.workload(), tvm.target.Target("c")
@@ -83,7 +105,9 @@ class Search:
         """The most promising plans that have not been tried: fewer, if the space runs out."""
         proposed: list[Plans] = []
         for _ in range(_FRUITLESS_ROUNDS if self._reader.spares else 0):
-            for candidate in self._context.generate_measure_candidates() or ():
+            with _signals_held():
+                candidates = self._context.generate_measure_candidates()
+            for candidate in candidates or ():
                 plans = self._reader.plans(candidate.sch.trace)
                 if plans and plans not in self._seen and len(proposed) < count:
                     self._seen.add(plans)
@@ -92,6 +116,7 @@ class Search:
                 break
         return proposed
 
+    @_signals_held()
     def learn(self, records: Sequence[Record], default: Plans | None = None) -> None:
         """The `default` plans need no trial, since every ratio is to them."""
         ratios = {record.plans: record.ratio for record in records}
