@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--against", metavar="FILE.c", help="your own kernels, in place of the baseline")
     add("--repeat", type=flags.integer(1), default=9, metavar="N", help="rounds (default: 9)")
     add("--full", action="store_true", help="time whole kernels, where slices are the default")
-    add("--report", metavar="DIR", help="where to write an HTML page")
+    add("--report", metavar="DIR", help="where to write bench.html and bench.md")
     flags.add_compile_flags(parser)
     flags.add_boot_flags(parser)
 
