@@ -1,5 +1,6 @@
 """The tuner itself, on a MatMul that no shipped record covers."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,8 @@ def tuning(h: Harness) -> None:
     shapes = found["xgb"].shapes
     narrow = tuple(Overridden(Chooser(), (1, 4), original=False).matmuls(shapes))
     heat = [narrow, *(record.plans for record in found.values())]
-    slow, *others = (o.record for o in race(Track(CompileOptions(harts=1)), shapes, heat, _ROUNDS))
+    outcomes = race(Track(CompileOptions(harts=1)), shapes, heat, _ROUNDS, hopeless=math.inf)
+    slow, *others = (outcome.record for outcome in outcomes)
     for (tuner, recorded), record in zip(found.items(), others, strict=True):
         tile = "{}x{}".format(*record.plans[0])
         note = f"{tile}, {'the default' if recorded.ratio == 1 else 'a new schedule'}"

@@ -8,7 +8,7 @@ from tvm_qwen.errors import InputError
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace
 from tvm_qwen.tuning import final
-from tvm_qwen.tuning.race import Outcome
+from tvm_qwen.tuning.race import Outcome, compare
 from tvm_qwen.tuning.records import Record
 from tvm_qwen.tuning.search import Learner, Search
 from tvm_qwen.tuning.tasks import Task, quota, select
@@ -71,6 +71,14 @@ def test_an_interrupt_is_not_raised_inside_metaschedule():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert survived
+
+
+def test_noise_that_falls_mostly_on_one_side_moves_no_ratio():
+    noisy_default = [(1.0, 2.3)] * 5 + [(2.3, 1.0)] * 3 + [(1.0, 1.0)]
+    assert compare(noisy_default) == (1.0, 1.0, 0.0)
+    assert compare([(0.9 * own, default) for own, default in noisy_default]) == (0.9, 0.9, 1.0)
+    one_lucky_run = [(0.5, 1.0)] + [(1.1, 1.0)] * 8
+    assert compare(one_lucky_run)[2] == 1 / 3
 
 
 def test_finalists_join_the_best_plan_of_each_kernel():

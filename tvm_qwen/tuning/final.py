@@ -9,9 +9,9 @@ from tvm_qwen.tuning.records import Record
 _FINALISTS = 3
 # Trials this much slower than the default need no second look.
 _OUT_OF_REACH = 1.03
-# To win, a kernel must be this much faster than the default, and faster in this share of rounds.
+# To win, a kernel must be this much faster than the default, and win this share of quiet runs.
 _MARGIN = 0.985
-_ROUNDS_WON = 0.7
+_RUNS_WON = 0.7
 
 
 def finalists(trials: Sequence[Record], default: Record) -> list[Plans]:
@@ -37,7 +37,7 @@ def verdict(outcomes: Sequence[Outcome], default: Record) -> Record:
     for record, wins in outcomes:
         if record.error is not None:
             continue
-        won = [r < _MARGIN and w >= _ROUNDS_WON for r, w in zip(record.ratios, wins, strict=True)]
+        won = [r < _MARGIN and w >= _RUNS_WON for r, w in zip(record.ratios, wins, strict=True)]
         if _panel(record.plans) == _panel(default.plans):
             # The weight is laid out as by default, so a kernel that did not win can go back.
             picks = [record if has_won else default for has_won in won]

@@ -1,7 +1,7 @@
 """The builder and runner: times candidates beside the default plans, in one real image."""
 
 import contextlib
-import statistics
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Track:
 
 class Outcome(NamedTuple):
     record: Record
-    # For each kernel, the share of rounds in which it beat the default plan.
+    # For each kernel, the share of its quiet runs that beat the default plan's.
     wins: tuple[float, ...]
 
 
@@ -52,8 +52,15 @@ class _Lane:
     error: str | None = None
 
 
-def race(track: Track, group: Group, candidates: Sequence[Plans], rounds: int) -> list[Outcome]:
-    """A host's speed drifts, so only ratios of times that were taken side by side are compared."""
+def race(
+    track: Track,
+    group: Group,
+    candidates: Sequence[Plans],
+    rounds: int,
+    *,
+    hopeless: float = _HOPELESS,
+) -> list[Outcome]:
+    """A host's speed drifts, so only times that were taken side by side are compared."""
     board = load_board(track.options.target)
     toolchain = Toolchain(board, track.options.cc, track.options.mcpu)
     harts = board.resolve_harts(track.options.harts)
@@ -72,7 +79,7 @@ def race(track: Track, group: Group, candidates: Sequence[Plans], rounds: int) -
         while running := [lane for lane in lanes if lane.error is None]:
             guest = Guest(package, qemu=track.qemu, timeout=track.timeout, verbose=track.verbose)
             with guest, contextlib.suppress(_GuestLostError):
-                _run(guest, defaults, running, rounds)
+                _run(guest, defaults, running, rounds, hopeless)
                 break
     tools = measured_on(toolchain, track.qemu) | {"harts": str(harts)}
     return [_outcome(lane, board.isa, group, tools) for lane in lanes]
@@ -82,7 +89,9 @@ class _GuestLostError(Exception):
     pass
 
 
-def _run(guest: Guest, defaults: Sequence[Specimen], lanes: Sequence[_Lane], rounds: int) -> None:
+def _run(
+    guest: Guest, defaults: Sequence[Specimen], lanes: Sequence[_Lane], rounds: int, hopeless: float
+) -> None:
     def seconds(lane: _Lane, kernel: int) -> float:
         try:
             return lane.specimens[kernel].seconds(guest)
@@ -106,23 +115,30 @@ def _run(guest: Guest, defaults: Sequence[Specimen], lanes: Sequence[_Lane], rou
         for _ in range(rounds):
             for lane in lanes:
                 pairs = lane.pairs[kernel]
-                if lane.error is None and not _is_hopeless(pairs):
+                if lane.error is None and not _is_hopeless(pairs, hopeless):
                     if len(pairs) % 2:
                         pairs.append((seconds(lane, kernel), default.seconds(guest)))
                     else:
                         pairs.append((default.seconds(guest), seconds(lane, kernel))[::-1])
 
 
-def _is_hopeless(pairs: Sequence[tuple[float, float]]) -> bool:
-    return len(pairs) >= 3 and all(own > _HOPELESS * default for own, default in pairs)
+def _is_hopeless(pairs: Sequence[tuple[float, float]], ratio: float) -> bool:
+    return len(pairs) >= 3 and all(own > ratio * default for own, default in pairs)
+
+
+def compare(pairs: Sequence[tuple[float, float]]) -> tuple[float, float, float]:
+    """From a candidate's times beside the default's: its seconds, its ratio, and its wins.
+
+    Noise only adds time, and can strike one run of a pair and spare the other. So the fastest runs
+    of the two sides meet, and then the second fastest, through the quietest third of the rounds.
+    """
+    own, default = map(sorted, zip(*pairs, strict=True))
+    quiet = math.ceil(len(pairs) / 3)
+    return own[0], own[0] / default[0], sum(own[n] < default[n] for n in range(quiet)) / quiet
 
 
 def _outcome(lane: _Lane, isa: str, group: Group, tools: dict[str, str]) -> Outcome:
-    kernels = lane.pairs if lane.error is None else []
-    ratios = [[own / default for own, default in pairs] for pairs in kernels]
-    seconds = tuple(statistics.median(own for own, _ in pairs) for pairs in kernels)
-    medians = tuple(map(statistics.median, ratios))
-    wins = tuple(sum(ratio < 1 for ratio in kernel) / len(kernel) for kernel in ratios)
-    return Outcome(
-        Record("trial", isa, group, lane.plans, seconds, medians, lane.error, tools), wins
-    )
+    kernels = [compare(pairs) for pairs in lane.pairs] if lane.error is None else []
+    seconds, ratios, wins = (tuple(kernel[n] for kernel in kernels) for n in range(3))
+    record = Record("trial", isa, group, lane.plans, seconds, ratios, lane.error, tools)
+    return Outcome(record, wins)
