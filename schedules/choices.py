@@ -33,6 +33,10 @@ class MatmulShape(NamedTuple):
     def macs(self) -> int:
         return self.batch * self.rows * self.columns * self.depth
 
+    @property
+    def is_float(self) -> bool:
+        return self.numerics in ("fp32", "fp32-seq")
+
 
 class MatmulPlan(NamedTuple):
     tile_rows: int
@@ -66,7 +70,7 @@ class RowPlan(NamedTuple):
 
 
 def default_tile(shape: MatmulShape) -> tuple[int, int]:
-    if shape.numerics in ("fp32", "fp32-seq"):
+    if shape.is_float:
         return (1, 16) if shape.rows == 1 else (min(shape.rows, 4), 4)
     if shape.numerics == "int8":
         return min(shape.rows, 2), 32 if shape.columns >= _WIDE_COLUMNS else 16

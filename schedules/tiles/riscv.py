@@ -59,10 +59,9 @@ class _Routine:
             taken.append(pool.pop(0))
         return taken
 
-    def split(self, low: str, high: str, pair: str) -> None:
-        """Turns a pair of int32 into two int64. `pair` may be `low`."""
-        halves = [f"sext.w {low}, {pair}", f"srai {high}, {pair}, 32"]
-        self.emit(*(halves[::-1] if pair == low else halves))
+    def split(self, low: str, high: str) -> None:
+        """Turns the pair of int32 in `low` into two int64."""
+        self.emit(f"srai {high}, {low}, 32", f"sext.w {low}, {low}")
 
     def load(self, register: str, base: str, offset: int) -> None:
         if offset >= _IMMEDIATE_LIMIT:
@@ -155,7 +154,8 @@ def _int32_body(r: _Routine, tile: Tile) -> None:
     lhs_line, rhs_line = tile.rows * _WORD, tile.panel * _WORD
 
     def multiply(j: int, word: str, rows: list[list[str]]) -> None:
-        r.split(b0, b1, r.read(word))
+        pair = r.read(word)
+        r.emit(f"sext.w {b0}, {pair}", f"srai {b1}, {pair}, 32")
         for i, (a0, a1) in enumerate(rows):
             if tile.product is Product.WINOGRAD:
                 r.emit(f"add {r.t0}, {b0}, {a1}", f"add {r.t1}, {b1}, {a0}")
@@ -174,7 +174,7 @@ def _int32_body(r: _Routine, tile: Tile) -> None:
             for line, j in itertools.product(range(lines), columns):
                 r.load(words[line][j - first], _RHS, line * rhs_line + j * _WORD)
             for a0, a1 in pairs if first == 0 else ():
-                r.split(a0, a1, a0)
+                r.split(a0, a1)
             for j, line in itertools.product(columns, range(lines)):
                 multiply(j, words[line][j - first], a[line])
         r.advance(_LHS, lines * lhs_line)
@@ -218,17 +218,20 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
         r.emit(f"ld {row[2]}, {(tile.rows + i) * _WORD}({_LHS})")
     for first in range(0, pairs, len(words)):
         loaded = list(zip(range(first, pairs), words, strict=False))
-        r.emit(*(_load(word, f"{pair * _WORD}({_RHS})") for pair, word in loaded))
+        for pair, word in loaded:
+            r.load(word, _RHS, pair * _WORD)
         for row, total in zip(a, activations, strict=True) if first == 0 else ():
-            r.split(row[0], row[1], row[0])
-            r.split(row[2], row[3], row[2])
+            r.split(*row[:2])
+            r.split(*row[2:])
             r.emit(f"add {r.t0}, {row[0]}, {row[1]}", f"add {r.t1}, {row[2]}, {row[3]}")
             r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
             r.add_to(total, r.t0)
         for pair, word in loaded:
             r.emit(f"mv {rest}, {r.read(word)}")
             for k in range(4):
-                r.emit(f"and {weights}, {rest}, {mask}", *[f"srli {rest}, {rest}, 8"] * (k < 3))
+                r.emit(f"and {weights}, {rest}, {mask}")
+                if k < 3:
+                    r.emit(f"srli {rest}, {rest}, 8")
                 for i, row in enumerate(a):
                     r.emit(f"mul {r.t0}, {weights}, {row[k]}")
                     r.add_to(lanes[i * pairs + pair], r.t0)
@@ -244,7 +247,7 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
     scales, (low, high) = a[0][1:3], (weights, rest)
     for pair in range(pairs):
         r.emit(f"ld {scales[0]}, {pair * _WORD}({_RHS})")
-        r.split(scales[0], scales[1], scales[0])
+        r.split(*scales)
         for i, bias in enumerate(biases):
             r.emit(f"sub {high}, {r.read(lanes[i * pairs + pair])}, {bias}")
             r.emit(f"sext.w {low}, {high}", f"sub {high}, {high}, {low}")

@@ -123,9 +123,15 @@ def bench(
         builds = tuple(map(Contender.result, contenders, guests))
 
     listed = tuple(
-        Kernel(stage, describe(shape), calls, getattr(shape, "macs", 0), *map(describe, parts))
+        Kernel(
+            stage,
+            describe(shape),
+            calls,
+            getattr(shape, "macs", 0),
+            timed_as=describe(cut(shape)),
+            timed_in_integers_as=describe(cut(_as(shape, "fixed"))),
+        )
         for (stage, shape), calls in kernels.items()
-        for parts in [(cut(shape), cut(_as(shape, "fixed")))]
     )
     result = BenchResult(listed, builds, floor.nanoseconds, harts, measured_on(toolchain, qemu))
     if report:
@@ -150,15 +156,11 @@ def _distinct(uses: Sequence[Use]) -> dict[tuple[str, Shape], int]:
 
 def _slice(shape: Shape, harts: int, *, is_baseline: bool) -> Shape:
     """What is timed of `shape`. Wide enough that all harts get their share of its columns."""
-    if not _is_float_matmul(shape):
+    if not (isinstance(shape, MatmulShape) and shape.is_float):
         return sliced(shape, SLICE_WORK * harts)
     if is_baseline:
         return sliced(shape, SLICE_WORK * harts, _FEWEST_FLOAT_ROWS, FEWEST_COLUMNS * harts)
     return sliced(shape, _UNKNOWN_RIVAL_WORK * harts)
-
-
-def _is_float_matmul(shape: Shape) -> bool:
-    return isinstance(shape, MatmulShape) and shape.numerics.startswith("fp32")
 
 
 def _specimens(

@@ -46,7 +46,8 @@ def interleave(
 ) -> None:
     """A round visits every kernel, so that no slow spell of the host holds all the runs of one."""
     lanes, kernels = list(zip(contenders, guests, strict=True)), contenders[0].specimens
-    for guest in guests:
+    for contender, guest in lanes:
+        contender.seconds = [[] for _ in kernels]
         spread_harts(guest.pid, guest.package.board.first_hart, guest.package.harts, one_each=True)
     for done in range(rounds):
         for n, kernel in enumerate(kernels):
@@ -54,10 +55,9 @@ def interleave(
             progress.advance("Timing", *steps, describe(kernel.shape))
             for contender, guest in lanes:
                 contender.specimens[n].load(guest)
-                if done == 0:
-                    contender.errors.append(_error(contender.specimens[n], guest))
-                    contender.seconds.append([])
                 contender.seconds[n].append(math.inf)
+            if done == 0:
+                _check(lanes, n)
             for turn in range(_TURNS if work(kernel.slice) < _LONG_WORK else 1):
                 first = (done + turn) % len(lanes)
                 for contender, guest in lanes[first:] + lanes[:first]:
@@ -67,9 +67,12 @@ def interleave(
     progress.advance("Timing", rounds * len(kernels), rounds * len(kernels))
 
 
-def _error(specimen: Specimen, guest: Guest) -> float:
-    """From a run that is not timed, since QEMU translates the code in it."""
-    specimen.seconds(guest)
-    right = expected(specimen.slice)
-    error = np.abs(specimen.result(guest) - right).max() / np.abs(right).max()
-    return float(error) if np.isfinite(error) else math.inf
+def _check(lanes: Sequence[tuple[Contender, Guest]], kernel: int) -> None:
+    """Notes each error from a run that is not timed, since QEMU translates the code in it."""
+    rights = {part: expected(part) for part in {c.specimens[kernel].slice for c, _ in lanes}}
+    for contender, guest in lanes:
+        specimen = contender.specimens[kernel]
+        specimen.seconds(guest)
+        right = rights[specimen.slice]
+        error = np.abs(specimen.result(guest) - right).max() / np.abs(right).max()
+        contender.errors.append(float(error) if np.isfinite(error) else math.inf)

@@ -18,7 +18,7 @@ def spread_harts(pid: int, first_hart: int, harts: int, *, one_each: bool = Fals
 
     With `one_each`, guests that take turns run on the very same cores, and so meet the same noise.
     """
-    if not hasattr(os, "sched_setaffinity"):
+    if not hasattr(os, "sched_setaffinity") or (harts == 1 and not one_each):
         return
     with contextlib.suppress(OSError):
         cores = sorted(os.sched_getaffinity(pid))

@@ -36,7 +36,7 @@ _FLOAT_MAC = 32
 _ROW_ELEMENT = 128
 # A slice keeps enough rows and columns for every tile and block to show what it does.
 FEWEST_COLUMNS = 96
-FEWEST_ROWS = 32
+_FEWEST_ROWS = 32
 # 16 MiB, which no core's own caches hold: a longer weight streams from memory no differently.
 _MOST_WEIGHTS = 1 << 22
 
@@ -45,7 +45,7 @@ def work(shape: Shape) -> int:
     """An estimate of a kernel's cost, in integer multiply-accumulates."""
     if isinstance(shape, RowShape):
         return shape.rows * shape.width * _ROW_ELEMENT
-    return shape.macs * (_FLOAT_MAC if shape.numerics.startswith("fp32") else 1)
+    return shape.macs * (_FLOAT_MAC if shape.is_float else 1)
 
 
 def describe(shape: Shape) -> str:
@@ -56,7 +56,7 @@ def describe(shape: Shape) -> str:
 
 
 def sliced(
-    shape: Shape, budget: int, fewest_rows: int = FEWEST_ROWS, fewest_columns: int = FEWEST_COLUMNS
+    shape: Shape, budget: int, fewest_rows: int = _FEWEST_ROWS, fewest_columns: int = FEWEST_COLUMNS
 ) -> Shape:
     """`shape` with about `budget` of work. The depth and a row's width always stay as they are."""
 
