@@ -44,7 +44,7 @@ def test_the_cost_model_learns_what_is_fast():
     search = Search(MatmulSpace([shape]), "xgb", Learner(), 0)
     search.learn([timed(p, 1.0 if p[0].winograd else 0.3) for p in taught])
     # The search keeps one of a round's sixteen candidates for a random plan.
-    assert sum(not plan.winograd for (plan,) in search.propose(12)) >= 10
+    assert sum(not plan.winograd for (plan,) in search.propose(12)) >= 11
 
 
 @pytest.mark.parametrize("tuner", ["xgb", "random"])
