@@ -90,6 +90,28 @@ def test_the_links_of_a_hub_cache_work(path):
     np.testing.assert_equal(weights(path), expected)
 
 
+@pytest.mark.parametrize("shared", [["model.onnx.data"], ["model.onnx"]])
+def test_a_hub_cache_may_keep_a_file_among_the_blobs_that_repositories_share(path, shared):
+    expected, cache = weights(path), path.parent.parent / "cache"
+    repo = cache / "models--owner--model"
+    snapshot = repo / "snapshots" / "0123" / "onnx"
+    for folder in (snapshot, repo / "blobs", cache / "blobs" / "1a"):
+        folder.mkdir(parents=True)
+    for number, file in enumerate([path, data_of(path)]):
+        (snapshot / file.name).symlink_to(f"../../../blobs/{number}")
+        blob = file.rename(repo / "blobs" / str(number))
+        if file.name in shared:
+            blob.symlink_to(blob.rename(cache / "blobs" / "1a" / blob.name))
+    np.testing.assert_equal(weights(snapshot / "model.onnx"), expected)
+
+    data = data_of(snapshot / "model.onnx")
+    outside = data.resolve().rename(cache / "token")
+    data.unlink()
+    data.symlink_to(outside)
+    with pytest.raises(InputError, match="outside the model's folder"):
+        read_model(snapshot / "model.onnx")
+
+
 def test_data_may_lie_in_a_file_for_each_tensor(path, tmp_path):
     split = tmp_path / "split.onnx"
     options = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}

@@ -213,6 +213,44 @@ case(
     x=ROW,
     c=True,
 )
+case(
+    "repeated-places",
+    'a = ScatterND(x, i, u) y = ScatterND<reduction="add">(a, i, u)',
+    f32([[0, 0], [11, 14], [6, 8]]),
+    x=np.zeros((3, 2), np.float32),
+    i=[[1], [-1], [1]],
+    u=f32([[1, 2], [3, 4], [5, 6]]),
+)
+case(
+    "scatter-into-a-corner",
+    'y = ScatterElements<axis=1, reduction="max">(x, i, u)',
+    [[1, 2, 9], [4, 5, 6]],
+    x=[[1, 2, 3], [4, 5, 6]],
+    i=np.int32([[-1, 2]]),
+    u=[[9, 7]],
+)
+case(
+    "codes-of-zeros",
+    "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+    f32([0, 0]),
+    x=f32([0, 0]),
+)
+case(
+    "four-bit-codes",
+    "q = QuantizeLinear<output_dtype=22>(x, s) y = DequantizeLinear(q, s)",
+    f32([-16, 0, 4, 14]),
+    x=f32([-99, 1, 3, INF]),
+    s=f32(2),
+)
+case(
+    "sums-past-float32",
+    "y = MatMulInteger(a, b, rows, column)",
+    np.int32([[-255 * 255 * 301], [-254 * 255 * 301]]),
+    a=np.full((2, 301), 255, np.uint8),
+    b=np.full((301, 1), -128, np.int8),
+    rows=np.uint8([0, 1]),
+    column=np.int8([127]),
+)
 
 RUNS = {
     "inputs": {"as_constants": False},
@@ -240,6 +278,7 @@ def test_pitfall(run, name):
     [
         ("Gather(a, b)", {"a": i64([1, 2]), "b": i64([0, 2])}, "index 2"),
         ("GatherND(a, b)", {"a": i64([[1, 2], [3, 4]]), "b": i64([[1, -3]])}, "index -3"),
+        ("ScatterND(a, b, a)", {"a": i64([1, 2]), "b": i64([[0], [2]])}, "index 2"),
         ("Div(a, b)", {"a": i64([1, 2]), "b": i64([1, 0])}, "by zero"),
         ("Mod(a, b)", {"a": i64([1, 2]), "b": i64(0)}, "by zero"),
     ],

@@ -1,16 +1,20 @@
 """The graph builder as converters use it: static shapes, and ONNX's ways with axes and scalars."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
+from tvm_qwen.errors import InputError
+from tvm_qwen.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.frontend.onnx.guards import can_fault, guarded
 from tvm_qwen.frontend.onnx.limits import check_constants, check_shape
 from tvm_qwen.ir.function import Var
 from tvm_qwen.ir.graph import Graph, dtype_of, shape_of
 from tvm_qwen.ir.operator import Operator
-from tvm_qwen.ir.ops.elementwise import Cast
-from tvm_qwen.ir.ops.indexing import Concat
+from tvm_qwen.ir.ops.elementwise import AND, LESS, WHERE, Cast
+from tvm_qwen.ir.ops.indexing import CheckIndex, Concat
 from tvm_qwen.ir.ops.views import Slice
 from tvm_qwen.ir.weight import Array, Weight
 
@@ -54,21 +58,48 @@ class Builder(Graph):
         self.nibbles: set[Var] = set()
         # Of the model's own tensors, so far.
         self.stored_elements = 0
+        # Within branches that the inputs choose: whether the run takes them all.
+        self.taken: Var | None = None
+        # What the user should know of the package.
+        self.notes: list[str] = []
         self._unshaped: dict[Var, Var] = {}
         self._steps: dict[Var, int] = {}
 
     def apply(self, operator: Operator, *arguments: Var) -> Var:
         result = super().apply(operator, *arguments)
+        if self.taken is not None and can_fault(operator, arguments) and not self._folds(result):
+            result = super().apply(operator, *guarded(self, self.taken, operator, arguments))
         check_shape(shape_of(result))
         if not self.is_constant(result):
             if "float64" in map(dtype_of, (result, *arguments)):
-                raise ValueError("the element type DOUBLE is supported only in constants")
+                raise UnsupportedError("the element type DOUBLE is supported only in constants")
         elif (elements := math.prod(shape_of(result))) > _LONGEST_LIST:
             check_constants(elements, self.stored_elements)
             self._steps[result] = 1 + sum(self._steps.get(each, 0) for each in arguments)
             if self._steps[result] > _LONGEST_RECIPE:
                 return self.constant(self.value(result))
         return result
+
+    def _folds(self, x: Var) -> bool:
+        """Whether x is a constant that no fault waits in."""
+        if not self.is_constant(x):
+            return False
+        check_constants(math.prod(shape_of(x)), self.stored_elements)
+        try:
+            self.value(x)
+        except InputError:
+            return False
+        return True
+
+    @contextmanager
+    def only_if(self, condition: Var) -> Iterator[None]:
+        """What is built within can stop the run only if `condition` holds."""
+        outer, origin = self.taken, self.origin
+        self.taken = condition if outer is None else self.apply(AND, outer, condition)
+        try:
+            yield
+        finally:
+            self.taken, self.origin = outer, origin
 
     def map(self, operator: Operator, *operands: Var | float) -> Var:
         """`apply`, with Python's numbers taking the type of the last tensor."""
@@ -99,6 +130,12 @@ class Builder(Graph):
 
     def cast(self, x: Var, dtype: str) -> Var:
         return x if dtype_of(x) == dtype else self.apply(Cast(dtype), x)
+
+    def within(self, indices: Var, extent: int) -> Var:
+        """Indices that stop the run outside [0, extent): none counts from the end."""
+        indices = self.cast(indices, "int64")
+        beyond = self.map(WHERE, self.map(LESS, indices, 0), extent, indices)
+        return self.apply(CheckIndex(extent), beyond)
 
     def broadcast(self, x: Var, shape: tuple[int, ...]) -> Var:
         check_shape(shape)

@@ -3,6 +3,7 @@
 import itertools
 from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,16 @@ import onnx
 from tvm_qwen.errors import InputError
 from tvm_qwen.frontend.onnx import converters
 from tvm_qwen.frontend.onnx.builder import Builder, NotConstantError
+from tvm_qwen.frontend.onnx.converters.branches import Branch
+from tvm_qwen.frontend.onnx.errors import OperandError, UnsupportedError
 from tvm_qwen.frontend.onnx.limits import check_constants
-from tvm_qwen.frontend.onnx.model import OnnxModel, domain_of, graphs, read_model
+from tvm_qwen.frontend.onnx.model import OnnxModel, Shapes, domain_of, graphs, read_model
 from tvm_qwen.frontend.onnx.modules import module_paths, node_name
+from tvm_qwen.frontend.onnx.registry import NEWEST_OPSET
 from tvm_qwen.frontend.onnx.tensors import NIBBLES
 from tvm_qwen.ir.function import Function, Origin, Var
-from tvm_qwen.ir.graph import dtype_of
+from tvm_qwen.ir.graph import dtype_of, shape_of
 from tvm_qwen.progress import SILENT, Progress
-
-# A later opset may give a known operator another meaning.
-NEWEST_OPSET = 29
 
 Scope = MutableMapping[str, Var]
 
@@ -41,7 +42,7 @@ def import_onnx(
     model = read_model(path)
     _check_operators(model)
     _check_names(model)
-    return _Importer(model, progress).run(model.fix_shapes(input_shapes))
+    return _Importer(model, model.fix_shapes(input_shapes), progress).run()
 
 
 def _check_operators(model: OnnxModel) -> None:
@@ -80,14 +81,15 @@ def _check_names(model: OnnxModel) -> None:
 
 
 class _Importer:
-    def __init__(self, model: OnnxModel, progress: Progress) -> None:
+    def __init__(self, model: OnnxModel, shapes: Shapes, progress: Progress) -> None:
         self._model = model
+        self._shapes = shapes
         self._progress = progress
         self._graph = Builder("forward")
         self._serial = itertools.count()
 
-    def run(self, shapes: Mapping[str, tuple[int, ...]]) -> Function:
-        g, model = self._graph, self._model
+    def run(self) -> Function:
+        g, model, shapes = self._graph, self._model, self._shapes
         ports = model.outputs
         scope: Scope = {}
         for port in model.inputs:
@@ -111,6 +113,8 @@ class _Importer:
             check_constants(sum(w.size for w in function.weights.values()), g.stored_elements)
         except ValueError as error:
             raise InputError(f"{model.path}: {error}.") from None
+        for note in g.notes:
+            self._progress.note(note)
         return function
 
     def _walk(self, graph: onnx.GraphProto, scope: Scope) -> list[Var]:
@@ -121,7 +125,9 @@ class _Importer:
             g.origin = Origin(node_name(node), module)
             for name, var in zip(node.output, self._convert(node, scope), strict=False):
                 if name:
-                    scope[name] = var if g.is_constant(var) else g.label(var, name)
+                    # A value in a branch that is not taken is not the one that the model names.
+                    is_named = g.taken is None and not g.is_constant(var)
+                    scope[name] = g.label(var, name) if is_named else var
             if graph is self._model.proto.graph and (done % 256 == 0 or done == len(graph.node)):
                 self._progress.advance("import", done, len(graph.node), module)
         for value in graph.output:
@@ -140,7 +146,7 @@ class _Importer:
                 raise InputError(f"{where} reads {name!r}, which no earlier node gives.")
         operands = [scope[name] if name else None for name in names]
         try:
-            attributes = {a.name: self._attribute(a, scope) for a in node.attribute}
+            attributes = {a.name: self._attribute(a, node, scope) for a in node.attribute}
             values = convert(self._graph, operands, attributes, len(results))
         except NotConstantError as error:
             name = next(n for n, var in zip(names, operands, strict=True) if var is error.var)
@@ -149,8 +155,10 @@ class _Importer:
                 "model's inputs. Make it a constant of the model.",
                 name,
             ) from None
-        except ValueError as error:
+        except UnsupportedError as error:
             raise InputError(f"{where}: {error}.") from None
+        except ValueError as error:
+            raise OperandError(f"{where}: {error}.") from None
         except (TypeError, AttributeError, IndexError, ArithmeticError) as error:
             # A file can give any attribute any type, and any operand any rank.
             raise InputError(
@@ -161,15 +169,20 @@ class _Importer:
                 raise InputError(f"{where}: its output {name!r} is not supported.")
         return values
 
-    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto, node: onnx.NodeProto, scope: Scope) -> Any:
         match attribute.type:
             case attribute.TENSOR:
                 return self._tensor(attribute.t, "constant")
             case attribute.GRAPH:
-                return lambda: self._walk(attribute.g, ChainMap({}, scope))
+                build = partial(self._walk, attribute.g, ChainMap({}, scope))
+                return Branch(build, partial(self._is_declared, node.output))
             case attribute.STRING:
                 return attribute.s.decode(errors="replace")
         return onnx.helper.get_attribute_value(attribute)
+
+    def _is_declared(self, names: Sequence[str], values: Sequence[Var]) -> bool:
+        given = {name: shape_of(value) for name, value in zip(names, values, strict=False)}
+        return self._model.declares(self._shapes, given)
 
     def _tensor(self, tensor: onnx.TensorProto, name: str) -> Var:
         # Names may repeat, in branches and among the values of Constant nodes.

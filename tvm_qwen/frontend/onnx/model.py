@@ -57,18 +57,13 @@ class OnnxModel:
         """The shape of every input. A symbol that `given` fixes in one input is fixed in all."""
         given = given or {}
         ports = {port.name: port for port in self.inputs}
-        symbols: dict[str, set[int]] = defaultdict(set)
-        for name, shape in given.items():
+        for name in given:
             if name not in ports:
                 raise InputError(
                     f"--input-shapes names {name!r}, but the inputs of {self.path} are "
                     f"{', '.join(map(repr, ports)) or 'none'}."
                 )
-            for symbol, extent in _match(ports[name], shape):
-                symbols[symbol].add(extent)
-        known = {symbol: min(seen) for symbol, seen in symbols.items() if len(seen) == 1}
-        known.pop("?", None)
-
+        known = self._symbols(given)
         shapes = {name: given.get(name, _fill(port, known)) for name, port in ports.items()}
         if unfixed := [ports[name] for name, shape in shapes.items() if shape is None]:
             listed = " ".join(f"{port.name}:{port.shape_text}" for port in unfixed[:6])
@@ -84,6 +79,24 @@ class OnnxModel:
             except ValueError as error:
                 raise InputError(f"{self.path}: input {name!r}: {error}") from None
         return fixed
+
+    def declares(self, inputs: Shapes, outputs: Shapes) -> bool:
+        """Whether, with these inputs, no output is declared with another shape than these."""
+        known = self._symbols(inputs)
+        return all(
+            _fill(port, known) in (None, outputs[port.name])
+            for port in self.outputs
+            if port.name in outputs
+        )
+
+    def _symbols(self, inputs: Shapes) -> dict[str, int]:
+        """The symbols to which these inputs give one extent."""
+        symbols: dict[str, set[int]] = defaultdict(set)
+        for port in self.inputs:
+            for symbol, extent in _match(port, inputs[port.name]) if port.name in inputs else ():
+                symbols[symbol].add(extent)
+        symbols.pop("?", None)
+        return {symbol: min(seen) for symbol, seen in symbols.items() if len(seen) == 1}
 
     def _port(self, role: str, value: onnx.ValueInfoProto) -> Port:
         declared = value.type.tensor_type

@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from tvm_qwen.errors import InputError
+from tvm_qwen.frontend.onnx.errors import UnsupportedError
 from tvm_qwen.frontend.onnx.limits import check_shape
 from tvm_qwen.ir.weight import Array, Weight
 
@@ -44,7 +45,7 @@ def type_name(element_type: int) -> str:
 
 def computed_as(element_type: int) -> str:
     if element_type not in _COMPUTED_AS:
-        raise ValueError(f"the element type {type_name(element_type)} is not supported")
+        raise UnsupportedError(f"the element type {type_name(element_type)} is not supported")
     return _COMPUTED_AS[element_type]
 
 
@@ -55,6 +56,14 @@ def refuse_lfs_pointer(path: Path) -> None:
                 f"{path} is a Git LFS pointer, not the file itself. "
                 "Run `git lfs pull` in its repository."
             )
+
+
+def _blob_folders(folder: Path) -> list[Path]:
+    """For a folder in CACHE/REPO/snapshots: the repository's blobs, and those that all share."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and (repo := parent.parent).name.startswith("models--"):
+            return [(home / "blobs").resolve() for home in (repo, repo.parent)]
+    return []
 
 
 class TensorStore:
@@ -121,12 +130,14 @@ class TensorStore:
     def _check(self, location: str) -> Path:
         folder = self._model.parent
         path = folder / location
-        # In a hub's cache every file is a link, and the data lies where the model itself does.
-        homes = (folder.resolve(), self._model.resolve().parent)
         target = Path(os.path.realpath(path))
+        # A link may end where the model's own does, or among the blobs of a hub's cache.
+        is_linked = ".." not in Path(location).parts and (
+            target.parent == self._model.resolve().parent
+            or any(map(target.is_relative_to, _blob_folders(folder.resolve())))
+        )
         if Path(location).is_absolute() or not (
-            target.is_relative_to(homes[0])
-            or (target.parent == homes[1] and ".." not in Path(location).parts)
+            target.is_relative_to(folder.resolve()) or is_linked
         ):
             raise ValueError(f"its data file {location!r} lies outside the model's folder")
         try:

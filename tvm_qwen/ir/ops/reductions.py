@@ -10,7 +10,7 @@ from tvm_qwen.ir.kernel import Element, Operand, c_call, literal, reduce
 from tvm_qwen.ir.operator import Kind, Operator
 from tvm_qwen.ir.ops import elementwise
 from tvm_qwen.ir.ops.elementwise import ANY, NUMBER, REAL, by_type, check_type
-from tvm_qwen.ir.shapes import Expr, Index, TensorType, int64
+from tvm_qwen.ir.shapes import Expr, Index, TensorType, broadcast_shapes, int64
 from tvm_qwen.ir.weight import Array
 
 Reduction = Literal["sum", "mean", "log_sum", "product", "max", "min"]
@@ -83,6 +83,31 @@ class Reduce(Operator, name="tq.reduce"):
             return value.astype(x.dtype)
 
         return element
+
+
+@dataclass(frozen=True)
+class Dot(Operator, name="tq.dot"):
+    """[..., N] by [..., N] to [..., 1], broadcast, in the type of the first. No term is stored."""
+
+    kind = Kind.ANCHOR
+
+    def type(self, a: TensorType, b: TensorType) -> TensorType:
+        check_type(a.dtype, NUMBER)
+        return TensorType((*broadcast_shapes(a.shape, b.shape)[:-1], 1), a.dtype)
+
+    def fold(self, a: Array, b: Array) -> Array:
+        wide = _accumulator("sum", str(a.dtype))
+        return np.asarray(np.einsum("...i,...i", a.astype(wide), b.astype(wide)))
+
+    def element(self, a: Operand, b: Operand) -> Element:
+        wide = _accumulator("sum", a.dtype)
+
+        def step(total: Expr, index: Index) -> Expr:
+            factors = (x.broadcast(index).astype(wide) for x in (a, b))
+            return _step("sum", total, elementwise.MULTIPLY.scalar(*factors))
+
+        total = reduce("total", broadcast_shapes(a.shape, b.shape), literal(0, wide), step)
+        return lambda index: total[index[:-1]].astype(a.dtype)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ def selu(g: Builder, x: Var, *, alpha: float = 1.6732632, gamma: float = 1.05070
     return g.map(MULTIPLY, elu(g, x, alpha=alpha), gamma)
 
 
+@converts("ThresholdedRelu")
+def thresholded_relu(g: Builder, x: Var, *, alpha: float = 1.0) -> Var:
+    return g.map(WHERE, g.map(LESS, alpha, x), x, 0)
+
+
 @converts("HardSigmoid")
 def hard_sigmoid(g: Builder, x: Var, *, alpha: float = 0.2, beta: float = 0.5) -> Var:
     line = g.map(ADD, g.map(MULTIPLY, x, alpha), beta)

@@ -3,6 +3,7 @@
 The pass that recognises attention then treats all of them alike.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from tvm_qwen.ir.function import Var
 from tvm_qwen.ir.graph import dtype_of, shape_of
 from tvm_qwen.ir.ops import elementwise as e
 from tvm_qwen.ir.ops.functions import TANH
-from tvm_qwen.ir.ops.indexing import CheckIndex, GatherElements
+from tvm_qwen.ir.ops.indexing import GatherElements
 from tvm_qwen.ir.ops.layers import Softmax
 from tvm_qwen.ir.ops.matmul import MatMul
 
@@ -28,7 +29,7 @@ class _Stages(NamedTuple):
     result: Var
 
 
-def _attend(
+def attend(
     g: Builder, q: Var, k: Var, v: Var, bias: Var, scale: float | None, softcap: float
 ) -> _Stages:
     """Over [batch, heads, tokens, width]. A wholly masked row gives zeros."""
@@ -47,19 +48,21 @@ def _attend(
     return _Stages(scores, capped, masked, probabilities, g.apply(MatMul(), probabilities, v))
 
 
-def _restrict(g: Builder, bias: Var, allowed: Var) -> Var:
+def restrict(g: Builder, bias: Var, allowed: Var) -> Var:
     kept = g.constant(0, "float32") if bias is None else bias
     return g.map(e.WHERE, allowed, kept, -math.inf)
 
 
-def _window(g: Builder, bias: Var, start: Var, q: Var, k: Var, left: int, right: int) -> Var:
-    """Lets query i see the keys within `left` and `right` of start + i. -1 sets no bound."""
+def window(
+    g: Builder, bias: Var, start: Var, q: Var, k: Var, left: int | None, right: int | None
+) -> Var:
+    """Lets query i see the keys within `left` and `right` of start + i."""
     queries = g.apply(e.ADD, start, g.unsqueeze(g.arange(shape_of(q)[2]), 1))
     keys = g.arange(shape_of(k)[2])
-    if left >= 0:
-        bias = _restrict(g, bias, g.apply(e.LESS_EQUAL, g.map(e.SUBTRACT, queries, left), keys))
-    if right >= 0:
-        bias = _restrict(g, bias, g.apply(e.LESS_EQUAL, keys, g.map(e.ADD, queries, right)))
+    if left is not None:
+        bias = restrict(g, bias, g.apply(e.LESS_EQUAL, g.map(e.SUBTRACT, queries, left), keys))
+    if right is not None:
+        bias = restrict(g, bias, g.apply(e.LESS_EQUAL, keys, g.map(e.ADD, queries, right)))
     return bias
 
 
@@ -67,14 +70,25 @@ def _per_sequence(g: Builder, lengths: Var) -> Var:
     return g.reshape(g.cast(lengths, "int64"), [-1, 1, 1, 1])
 
 
-def _check_pairs(**pairs: tuple[Var, Var]) -> None:
+def check_pairs(**pairs: tuple[Var, Var]) -> None:
     for name, (first, second) in pairs.items():
         if (first is None) != (second is None):
             raise ValueError(f"{name} and the operand after it must be given together")
 
 
-@converts("Attention")
-def attention(
+def _mask_bias(g: Builder, mask: Var, keys: int, pads: bool) -> Var:
+    bias = restrict(g, None, mask) if dtype_of(mask) == "bool" else g.cast(mask, "float32")
+    *outer, covered = shape_of(mask) or [keys]
+    if pads and covered < keys:
+        return g.concat([bias, g.full([*outer, keys - covered], -math.inf, "float32")], -1)
+    if covered not in (1, keys):
+        raise ValueError(f"its mask of shape {list(shape_of(mask))} does not fit {keys} keys")
+    return bias
+
+
+def _attention(
+    pads_mask: bool,
+    /,
     g: Builder,
     query: Var,
     key: Var,
@@ -96,28 +110,42 @@ def attention(
 ) -> tuple[Var, Var, Var, Var]:
     q = split_heads(g, query, q_num_heads)
     k, v = (split_heads(g, x, kv_num_heads) for x in (key, value))
-    _check_pairs(past_key=(past_key, past_value))
+    check_pairs(past_key=(past_key, past_value))
     start = g.constant(0 if past_key is None else shape_of(past_key)[2], "int64")
     if past_key is not None:
         k, v = g.concat([past_key, k], 2), g.concat([past_value, v], 2)
 
-    bias, keys = mask, shape_of(k)[2]
-    if mask is not None:
-        bias = _restrict(g, None, mask) if dtype_of(mask) == "bool" else g.cast(mask, "float32")
-        *outer, covered = shape_of(mask)
-        bias = g.concat([bias, g.full([*outer, keys - covered], -math.inf, "float32")], -1)
+    keys = shape_of(k)[2]
+    bias = None if mask is None else _mask_bias(g, mask, keys, pads_mask)
     if lengths is not None:
         lengths = _per_sequence(g, lengths)
         start = g.map(e.SUBTRACT, lengths, shape_of(q)[2])
-        bias = _restrict(g, bias, g.apply(e.LESS, g.arange(keys), lengths))
-    bias = _window(g, bias, start, q, k, left_window_size, 0 if is_causal else right_window_size)
+        bias = restrict(g, bias, g.apply(e.LESS, g.arange(keys), lengths))
+    left, right = (size if size >= 0 else None for size in (left_window_size, right_window_size))
+    bias = window(g, bias, start, q, k, left, 0 if is_causal else right)
 
-    stages = _attend(g, q, k, v, bias, scale, softcap)
+    stages = attend(g, q, k, v, bias, scale, softcap)
     result = stages.result if rank_of(query) == 4 else join_heads(g, stages.result)
     return result, k, v, stages[:4][qk_matmul_output_mode]
 
 
-@converts("GroupQueryAttention", domain=MICROSOFT)
+# Opset 23 broadcasts a mask over the keys. Later ones hide the keys that it is too short for.
+converts("Attention")(functools.partial(_attention, False))
+converts("Attention", since=24)(functools.partial(_attention, True))
+
+
+@converts(
+    "GroupQueryAttention",
+    domain=MICROSOFT,
+    idle={
+        "k_quant_type": ["NONE"],
+        "v_quant_type": ["NONE"],
+        "kv_cache_bit_width": [0],
+        "qk_output": [0],
+        "sliding_window_cache": [0],
+        "smooth_softmax": [-1, 0],
+    },
+)
 def group_query_attention(
     g: Builder,
     query: Var,
@@ -139,8 +167,10 @@ def group_query_attention(
     local_window_size: int = -1,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
+    causal: int = 1,
+    qk_norm_epsilon: float = 1e-6,  # concerns only the norms' weights, which are refused
 ) -> tuple[Var, Var, Var]:
-    _check_pairs(key=(key, value), past_key=(past_key, past_value), cos_cache=(cos, sin))
+    check_pairs(key=(key, value), past_key=(past_key, past_value), cos_cache=(cos, sin))
     if last_positions is None or total_length is None or (do_rotary and sin is None):
         raise ValueError("it lacks its sequence lengths or its rotary tables")
     if key is None:
@@ -159,13 +189,11 @@ def group_query_attention(
     lengths = g.map(e.ADD, _per_sequence(g, last_positions), 1)
     start = g.constant([[[[0]]]], "int64")
     if total > tokens:
-        start, starts = g.map(e.SUBTRACT, lengths, tokens), total - tokens + 1
-        # A sequence shorter than its new tokens must stop the run, not count from the end.
-        start = g.apply(CheckIndex(starts), g.map(e.WHERE, g.map(e.LESS, start, 0), starts, start))
+        start = g.within(g.map(e.SUBTRACT, lengths, tokens), total - tokens + 1)
 
     if do_rotary:
-        if positions is None:
-            positions = g.apply(e.ADD, g.reshape(start, [-1, 1]), g.arange(tokens))
+        positions = _positions(g, positions, start, shape_of(q)[0], tokens, total)
+        positions = g.within(positions, shape_of(cos)[0])
         q, k = (rotate(g, x, cos, sin, positions, rotary_interleaved) for x in (q, k))
     if cached:
         capacity = max(total, cached)
@@ -173,10 +201,20 @@ def group_query_attention(
 
     keys, values = g.slice(k, 2, 0, total), g.slice(v, 2, 0, total)
     bias = None if bias is None else g.slice(bias, -1, 0, total)
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    bias = _window(g, bias, start, q, keys, left, 0)
-    bias = _restrict(g, bias, g.apply(e.LESS, g.arange(total), lengths))
-    return join_heads(g, _attend(g, q, keys, values, bias, scale or None, softcap).result), k, v
+    left = local_window_size - 1 if local_window_size >= 0 else None
+    bias = window(g, bias, start, q, keys, left, 0 if causal else None)
+    bias = restrict(g, bias, g.apply(e.LESS, g.arange(total), lengths))
+    return join_heads(g, attend(g, q, keys, values, bias, scale or None, softcap).result), k, v
+
+
+def _positions(g: Builder, ids: Var, start: Var, batch: int, tokens: int, total: int) -> Var:
+    """Where ONNX Runtime turns each token: a first prompt counts up from the very first id."""
+    if ids is not None:
+        ids = g.reshape(ids, [-1])
+        if total > tokens:
+            return g.reshape(g.slice(ids, 0, 0, batch * tokens), [batch, tokens])
+        start = g.slice(ids, 0, 0, 1)
+    return g.apply(e.ADD, g.reshape(start, [-1, 1]), g.arange(tokens))
 
 
 def _append(g: Builder, past: Var, new: Var, start: Var, capacity: int) -> Var:

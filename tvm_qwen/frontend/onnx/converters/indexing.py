@@ -33,19 +33,24 @@ def gather_elements(g: Builder, data: Var, indices: Var, *, axis: int = 0) -> Va
     return g.apply(GatherElements(axis), data, _checked(g, data, indices, axis))
 
 
-@converts("GatherND")
-def gather_nd(g: Builder, data: Var, indices: Var, *, batch_dims: int = 0) -> Var:
-    shape, (*outer, depth) = shape_of(data), shape_of(indices)
+def flat_places(g: Builder, shape: tuple[int, ...], indices: Var, batch_dims: int) -> Var:
+    """Where each tuple of indices points, once the batch and the indexed axes have become one."""
+    *outer, depth = shape_of(indices)
     batch, end = shape[:batch_dims], batch_dims + depth
     if end > len(shape) or tuple(outer[:batch_dims]) != batch:
         raise ValueError(f"indices {[*outer, depth]} do not fit data {list(shape)}")
-    # The batch and the indexed axes become one, and each tuple of indices a place in it.
     place = g.reshape(g.arange(math.prod(batch)), [*batch, *[1] * (len(outer) - batch_dims)])
     for axis, extent in enumerate(shape[batch_dims:end]):
         index = g.reshape(g.slice(indices, -1, axis, axis + 1), outer)
         place = g.apply(e.ADD, g.map(e.MULTIPLY, place, extent), g.apply(CheckIndex(extent), index))
-    rows = g.reshape(data, [math.prod(shape[:end]), *shape[end:]])
-    return g.apply(Gather(0), rows, g.broadcast(place, tuple(outer)))
+    return g.broadcast(place, tuple(outer))
+
+
+@converts("GatherND")
+def gather_nd(g: Builder, data: Var, indices: Var, *, batch_dims: int = 0) -> Var:
+    shape, end = shape_of(data), batch_dims + shape_of(indices)[-1]
+    places = flat_places(g, shape, indices, batch_dims)
+    return g.apply(Gather(0), g.reshape(data, [math.prod(shape[:end]), *shape[end:]]), places)
 
 
 @converts("Trilu")

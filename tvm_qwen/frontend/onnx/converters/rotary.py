@@ -1,6 +1,7 @@
 """Rotary position embeddings, in every arrangement, as the one Rope operator."""
 
 from tvm_qwen.frontend.onnx.builder import Builder, rank_of
+from tvm_qwen.frontend.onnx.errors import UnsupportedError
 from tvm_qwen.frontend.onnx.registry import MICROSOFT, converts
 from tvm_qwen.ir.function import Var
 from tvm_qwen.ir.graph import shape_of
@@ -60,9 +61,9 @@ def rotary_embedding(
 ) -> Var:
     heads = split_heads(g, x, num_heads)
     pairs = (rotary_embedding_dim or shape_of(heads)[-1]) // 2
-    if shape_of(cos)[-1] < pairs:
-        raise ValueError(f"a table of shape {list(shape_of(cos))} cannot turn {pairs} pairs")
-    cos, sin = (g.slice(table, -1, 0, pairs) for table in (cos, sin))
+    for table in (cos, sin):
+        if shape_of(table)[-1] != pairs:
+            raise ValueError(f"a table of shape {list(shape_of(table))} cannot turn {pairs} pairs")
     result = rotate(g, heads, cos, sin, positions, interleaved)
     return result if rank_of(x) == 4 else join_heads(g, result)
 
@@ -82,17 +83,23 @@ def microsoft_rotary_embedding(
     is_packed_batching: int = 0,
 ) -> Var:
     if scale != 1 or is_packed_batching:
-        raise ValueError("`scale` and `is_packed_batching` are not supported")
+        raise UnsupportedError("`scale` and `is_packed_batching` are not supported")
     if rank_of(positions) < 2:
         # A lone position is that of the first token.
         positions = g.apply(ADD, g.reshape(positions, [1, 1]), g.arange(shape_of(x)[-2]))
+    rows, columns = shape_of(cos)
+    num_heads = num_heads or shape_of(x)[-1] // (2 * columns)
+    if 0 < (pairs := rotary_embedding_dim // 2) < columns:
+        # ONNX Runtime steps through a table by the pairs that it turns, however wide a row is.
+        flat = (g.slice(g.reshape(table, [-1]), 0, 0, rows * pairs) for table in (cos, sin))
+        cos, sin = (g.reshape(table, [rows, pairs]) for table in flat)
     return rotary_embedding(
         g,
         x,
         cos,
         sin,
-        positions,
+        g.within(positions, rows),
         interleaved=interleaved,
-        num_heads=num_heads or shape_of(x)[-1] // (2 * shape_of(cos)[-1]),
+        num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
     )

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from tvm_qwen.frontend.onnx.builder import Builder, Ints, distinct_axes, from_start, rank_of
+from tvm_qwen.frontend.onnx.errors import UnsupportedError
 from tvm_qwen.frontend.onnx.registry import converts
 from tvm_qwen.ir.function import Var
 from tvm_qwen.ir.graph import dtype_of, shape_of
@@ -147,5 +148,5 @@ def _pad_axis(g: Builder, x: Var, axis: int, before: int, after: int, mode: str,
         source = g.map(e.FLOOR_MOD, source, period)
         source = g.apply(e.MINIMUM, source, g.map(e.SUBTRACT, period, source))
     else:
-        raise ValueError(f"the mode {mode!r} is not supported")
+        raise UnsupportedError(f"the mode {mode!r} is not supported")
     return g.apply(Gather(axis), x, source)

@@ -1,12 +1,11 @@
 """Operators that make values, pass them on, or change their type."""
 
 import math
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from tvm_qwen.frontend.onnx import tensors
 from tvm_qwen.frontend.onnx.builder import Builder
+from tvm_qwen.frontend.onnx.errors import UnsupportedError
 from tvm_qwen.frontend.onnx.registry import converts
 from tvm_qwen.ir.function import Var
 from tvm_qwen.ir.graph import dtype_of, shape_of
@@ -71,7 +70,7 @@ def dropout(
 ) -> list[Var]:
     training = training_mode is not None and g.known(training_mode).any()
     if training and (ratio is None or g.known(ratio).any()):
-        raise ValueError("training mode is not supported")
+        raise UnsupportedError("training mode is not supported")
     return [x, g.full(shape_of(x), True, "bool")] if outputs > 1 else [x]
 
 
@@ -79,20 +78,12 @@ def dropout(
 @converts("Cast")
 def cast(g: Builder, x: Var, *, to: int, saturate: int = 1, round_mode: str = "up") -> Var:
     if to in tensors.NIBBLES:
-        raise ValueError(f"a cast to {tensors.type_name(to)} is not supported")
+        raise UnsupportedError(f"a cast to {tensors.type_name(to)} is not supported")
     return g.cast(x, tensors.computed_as(to))
 
 
 @converts("CastLike")
 def cast_like(g: Builder, x: Var, like: Var, *, saturate: int = 1, round_mode: str = "up") -> Var:
     if like in g.nibbles:
-        raise ValueError("a cast to four bits is not supported")
+        raise UnsupportedError("a cast to four bits is not supported")
     return g.cast(x, dtype_of(like))
-
-
-Branch = Callable[[], list[Var]]
-
-
-@converts("If")
-def if_(g: Builder, condition: Var, *, then_branch: Branch, else_branch: Branch) -> list[Var]:
-    return then_branch() if np.all(g.known(condition)) else else_branch()
