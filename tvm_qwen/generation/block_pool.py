@@ -4,10 +4,11 @@ A block's keys and values depend on every token before it, so blocks form a tree
 from the root spells a prefix. A block that nobody uses keeps its tokens until its room is needed.
 """
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import count, takewhile
 
 
 @dataclass(eq=False)
@@ -16,6 +17,9 @@ class Block:
     users: int = 0
     tokens: list[int] = field(default_factory=list)
     parent: "Block | None" = field(default=None, repr=False)
+    # When it joined its parent. Of two that hold the same tokens, the older is shared.
+    arrival: int = 0
+    # Sorted by `_order`, so that those nearest to a prompt are found by bisection.
     children: list["Block"] = field(default_factory=list, repr=False)
 
 
@@ -31,12 +35,15 @@ class BlockPool:
     def __init__(self, block_count: int, block_tokens: int) -> None:
         self.block_tokens = block_tokens
         self._root = Block(-1)
-        # In the order in which they are taken: the empty ones, then the least recently used.
-        self._idle = OrderedDict((Block(index), None) for index in range(block_count))
+        self._arrivals = count()
+        # A block gets its object when it is first needed, since a pool may have millions.
+        self._untouched = range(block_count)
+        # The empty ones, then the least recently used.
+        self._idle = OrderedDict[Block, None]()
 
     @property
     def idle_blocks(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + len(self._untouched)
 
     def lease(self, tokens: Sequence[int], *, overwrite: bool) -> Lease | None:
         """Blocks for all of `tokens`, filled as far as the cache allows; None if too few are idle.
@@ -47,20 +54,20 @@ class BlockPool:
         size, shared = self.block_tokens, list[Block]()
         while True:
             start = len(shared) * size
-            wanted = tokens[start : min(start + size, len(tokens) - 1)]
-            parent = shared[-1] if shared else self._root
-            matches = {child: _common_length(child.tokens, wanted) for child in parent.children}
-            whole = next((child for child, length in matches.items() if length == size), None)
-            if whole is None:
+            wanted = list(tokens[start : min(start + size, len(tokens) - 1)])
+            children = (shared[-1] if shared else self._root).children
+            at = bisect_left(children, (wanted, -1), key=_order)
+            if len(wanted) < size or at == len(children) or children[at].tokens != wanted:
                 break
-            shared.append(whole)
-        if -(-len(tokens) // size) - sum(block.users > 0 for block in shared) > len(self._idle):
+            shared.append(children[at])
+        if -(-len(tokens) // size) - sum(block.users > 0 for block in shared) > self.idle_blocks:
             return None
 
         lease = Lease([self._use(block) for block in shared], len(shared) * size)
-        partial = [child for child, length in matches.items() if length and not child.users]
-        if overwrite and partial:
-            block = max(partial, key=matches.__getitem__)
+        nearest = _idle_neighbours(children, at) if overwrite else []
+        matches = {block: _common_length(block.tokens, wanted) for block in nearest}
+        if any(matches.values()):
+            block = max(matches, key=matches.__getitem__)
             self._truncate(block, matches[block])
             lease.blocks.append(self._use(block))
             lease.filled += matches[block]
@@ -70,24 +77,25 @@ class BlockPool:
     def grow(self, lease: Lease, length: int) -> bool:
         """Makes room for `length` tokens, if enough blocks are idle."""
         missing = -(-length // self.block_tokens) - len(lease.blocks)
-        if missing > len(self._idle):
+        if missing > self.idle_blocks:
             return False
         for _ in range(missing):
-            block = next(iter(self._idle))
-            self._truncate(block, 0)
-            lease.blocks.append(self._use(block))
+            lease.blocks.append(self._use(self._empty_block()))
         return True
 
     def fill(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Notes that the next positions of a lease hold `tokens`."""
-        for token in tokens:
+        done = 0
+        while done < len(tokens):
             number = lease.filled // self.block_tokens
             block = lease.blocks[number]
-            if block.parent is None:
+            piece = tokens[done : done + self.block_tokens - len(block.tokens)]
+            if not block.tokens:
                 block.parent = lease.blocks[number - 1] if number else self._root
-                block.parent.children.append(block)
-            block.tokens.append(token)
-            lease.filled += 1
+                block.arrival = next(self._arrivals)
+            _rewrite(block, [*block.tokens, *piece])
+            lease.filled += len(piece)
+            done += len(piece)
 
     def release(self, lease: Lease) -> None:
         """Gives the blocks back, last first, so that a prefix outlives what follows it."""
@@ -103,18 +111,46 @@ class BlockPool:
         block.users += 1
         return block
 
+    def _empty_block(self) -> Block:
+        """Forgets tokens only if no block is without any."""
+        block = next(iter(self._idle), None)
+        if block is None or (block.tokens and self._untouched):
+            block, self._untouched = Block(self._untouched[0]), self._untouched[1:]
+        self._truncate(block, 0)
+        return block
+
     def _truncate(self, block: Block, length: int) -> None:
         """Forgets all but the first tokens of an idle block, and every block that follows it."""
-        del block.tokens[length:]
-        if block.parent and not length:
-            block.parent.children.remove(block)
-            block.parent = None
+        _rewrite(block, block.tokens[:length])
         orphans, block.children = block.children, []
         while orphans:
             orphan = orphans.pop()
             orphans += orphan.children
             orphan.tokens, orphan.parent, orphan.children = [], None, []
             self._idle.move_to_end(orphan, last=False)
+
+
+def _order(block: Block) -> tuple[list[int], int]:
+    return block.tokens, block.arrival
+
+
+def _rewrite(block: Block, tokens: list[int]) -> None:
+    """Changes a block's tokens, and with them its place in the tree, where no empty one is."""
+    siblings = block.parent.children if block.parent else []
+    if block.tokens:
+        del siblings[bisect_left(siblings, _order(block), key=_order)]
+    block.tokens = tokens
+    if tokens:
+        insort(siblings, block, key=_order)
+    else:
+        block.parent = None
+
+
+def _idle_neighbours(children: Sequence[Block], at: int) -> list[Block]:
+    """The first idle one on each side of a place. None beyond them has more in common with it."""
+    sides = range(at, len(children)), range(at - 1, -1, -1)
+    found = (next((children[n] for n in side if not children[n].users), None) for side in sides)
+    return [block for block in found if block]
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
