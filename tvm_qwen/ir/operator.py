@@ -37,6 +37,8 @@ def register(name: str, decode: Callable[[Expr], "Operator"]) -> None:
     """Makes `name` a Relax operator whose calls `decode` reads."""
     if not name.startswith("relax."):
         ir.register_op_attr(name, "FPurity", True)
+        # TVM warns of each call that it prints without one.
+        ir.register_op_attr(name, "TScriptPrinterName", name)
     _decoders[name] = decode
 
 
