@@ -2,13 +2,17 @@ import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from checkpoint_files import CHECKPOINTS, Recorder
 from huggingface_hub import constants
+from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data
 
 from tvm_qwen.errors import InputError
 from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.frontend.hub import HubUnavailableError
+from tvm_qwen.frontend.onnx.model import read_model
 from tvm_qwen.frontend.source import resolve
 
 
@@ -135,15 +139,53 @@ def test_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     assert hub.downloads == ["config.json"]
 
 
-def test_repository_with_only_an_onnx_file(hub):
-    hub.files = {
-        "config.json": b'{"model_type": "bert"}',
-        "onnx/model.onnx": b"graph",
-        "onnx/model.onnx_data": b"data",
-    }
+def test_an_adapter_and_a_tokenizer_of_several_files_are_downloaded(hub):
+    names = ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+    names += ["adapter_config.json", "adapter_model.safetensors"]
+    hub.files = files_of("llama") | {name: name.encode() for name in names}
+    folder = resolve("owner/model")
+    assert [(folder / name).read_text() for name in names] == names
+
+
+def graph_with_data(*locations):
+    """The last tensor is an attribute in a branch, and the others are initializers."""
+    tensors = [numpy_helper.from_array(np.float32([0]), f"w{n}") for n in range(len(locations))]
+    for tensor, location in zip(tensors, locations, strict=True):
+        set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+    constant = helper.make_node("Constant", [], ["y"], value=tensors.pop())
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, [1])
+    branch = helper.make_graph([constant], "branch", [], [y])
+    choice = helper.make_node("If", ["c"], ["y"], then_branch=branch, else_branch=branch)
+    return helper.make_model(helper.make_graph([choice], "", [], [y], tensors)).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("config", "folder", "absent_code"),
+    [(True, "onnx/", "EntryNotFound"), (False, "onnx/", "EntryNotFound"), (False, "", "")],
+)
+def test_an_onnx_file_comes_with_the_data_that_it_names(hub, config, folder, absent_code):
+    names = ["model.onnx_data", "model.onnx_data_1", "weights/last.bin"]
+    needed = {folder + name: name.encode() for name in names}
+    needed[f"{folder}model.onnx"] = graph_with_data(*names)
+    needed |= {"config.json": b'{"model_type": "bert"}'} if config else {}
+    hub.files, hub.absent_code = needed | {f"{folder}model.onnx.data": b"unused"}, absent_code
     graph = resolve("owner/model")
-    assert graph.read_bytes() == b"graph"
-    assert graph.with_name("model.onnx_data").read_bytes() == b"data"
+    assert sorted(hub.downloads) == sorted(needed)
+    assert {n: p.read_text() for n, p in read_model(graph).store.files.items()} == {
+        name: name for name in names
+    }
+    go_down(hub)
+    assert resolve("owner/model") == graph
+
+
+def test_data_that_the_repository_lacks_or_that_lies_outside_it(hub):
+    hub.files = {"onnx/model.onnx": graph_with_data("model.onnx_data_1")}
+    with pytest.raises(InputError, match=r"has no onnx/model\.onnx_data_1"):
+        resolve("owner/model")
+    hub.files = {"model.onnx": graph_with_data("../secret")}
+    with pytest.raises(InputError, match="outside the model's folder"):
+        read_model(resolve("owner/model"))
 
 
 def test_repository_with_only_pickles(hub):

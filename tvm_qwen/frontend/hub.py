@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from httpx2 import HTTPError
@@ -18,7 +18,14 @@ from tvm_qwen.frontend.checkpoint.shards import INDEX_FILE, WHOLE_FILE, shard_na
 from tvm_qwen.progress import Progress
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
-_EXTERNAL_DATA_SUFFIXES = ("_data", ".data")
+# A repository that has a model has one of these.
+_MAIN_FILES = ("config.json", *_ONNX_FILES)
+_OPTIONAL_FILES = {
+    "generation_config.json",
+    *TEXT_FILES,
+    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("adapter_config.json", "adapter_model.safetensors"),
+}
 
 
 class HubUnavailableError(TvmQwenError):
@@ -45,14 +52,13 @@ class _Snapshot:
         self.repo = repo
         self.progress = progress
         self.commit: str | None = None
-        self.failure: Exception | None = None
-        try:
-            # Asked once, because a download retries for half a minute before it gives up.
-            get_hf_file_metadata(hf_hub_url(repo, "config.json"))
-        except (HTTPError, OSError) as error:
-            self.failure = error
-        self.folder = self.require("config.json").parent
-        self.commit = self.folder.name
+        self.failure = _probe(repo)
+        for name in _MAIN_FILES:
+            if path := self.fetch(name):
+                self.folder = path.parents[name.count("/")]
+                self.commit = self.folder.name
+                return
+        raise self.failure or InputError(_has_no_model(repo))
 
     def fetch(self, name: str) -> Path | None:
         try:
@@ -78,9 +84,11 @@ class _Snapshot:
         raise self.failure or InputError(f"{self.repo} on the hub has no {name}.")
 
     def fetch_checkpoint(self) -> Path:
-        read_config(self.folder / "config.json")  # refuses before gigabytes are fetched
+        if not (config := self.fetch("config.json")):
+            raise InputError(_has_no_model(self.repo))
+        read_config(config)  # refuses before gigabytes are fetched
         # The weights come last, so a cache that has them has the rest too.
-        for name in ("generation_config.json", *TEXT_FILES):
+        for name in sorted(_OPTIONAL_FILES):
             self.fetch(name)
         if self.fetch(WHOLE_FILE):
             return self.folder
@@ -95,10 +103,35 @@ class _Snapshot:
     def fetch_onnx(self) -> Path | None:
         for name in _ONNX_FILES:
             if graph := self.fetch(name):
-                for suffix in _EXTERNAL_DATA_SUFFIXES:
-                    self.fetch(name + suffix)
+                from tvm_qwen.frontend.onnx.data_files import data_files
+
+                for data in data_files(graph):
+                    self.require(str(PurePosixPath(name).parent / data))
                 return graph
         return None
+
+
+def _probe(repo: str) -> Exception | None:
+    """Why the hub gives no model. Asked first, since a download retries for half a minute."""
+    failure = None
+    for name in _MAIN_FILES:
+        try:
+            get_hf_file_metadata(hf_hub_url(repo, name))
+        except (HTTPError, OSError) as error:
+            failure = error
+            is_absent = _status(error) == HTTPStatus.NOT_FOUND
+            if not is_absent or isinstance(error, errors.RepositoryNotFoundError):
+                break
+        else:
+            return None
+    return failure
+
+
+def _has_no_model(repo: str) -> str:
+    return (
+        f"{repo} on the hub has no config.json, {' or '.join(_ONNX_FILES)}. "
+        "For an ONNX file of another name, download it and give its path."
+    )
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -134,7 +167,7 @@ def _explained(repo: str) -> Iterator[None]:
             "Check the spelling; for a private model, run `hf auth login`."
         ) from error
     except errors.RemoteEntryNotFoundError as error:
-        raise InputError(f"{repo} on the hub has no config.json.") from error
+        raise InputError(_has_no_model(repo)) from error
     except (HTTPError, OSError, RuntimeError) as error:  # Xet transfers raise RuntimeError
         if status := _status(error):
             cause = f"the hub answered with status {status}"
