@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.package.carry_over import carry_over, copy_attributes
 from tvm_qwen.package.metadata import FORMAT, IMAGE, METADATA, WEIGHTS
-from tvm_qwen.package.package import read_metadata
 
 _STAGE_PREFIX = ".tvm-qwen-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -90,13 +90,24 @@ def _stage(parent: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             if any(other.iterdir()):
                 with _locked(other):
-                    shutil.rmtree(other)
+                    _discard(other)
     try:
-        stage.mkdir()
+        stage.mkdir(mode=0o700)
         with _locked(stage):
             yield stage
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        _discard(stage)
+
+
+def _discard(stage: Path) -> None:
+    if os.path.lexists(stage / "old") and os.path.lexists(stage / "new"):
+        return  # stopped between two renames, so the user's files are nowhere else
+    for parent, names, _ in os.walk(stage):
+        for folder in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)  # a read-only folder cannot be emptied
+    shutil.rmtree(stage, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -115,35 +126,35 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _publish(folder: Path, target: Path) -> None:
+    if target.exists():
+        copy_attributes(target, folder)
     try:
         folder.rename(target)
         return
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
-    _carry_over(target, folder)
-    if not _exchange(folder, target):
-        aside = target.rename(folder.with_name("old"))
-        try:
-            folder.rename(target)
-        except BaseException:
-            aside.rename(target)
-            raise
+    with _turn_to_replace(target):
+        carry_over(target, folder)
+        if not _exchange(folder, target):
+            aside = target.rename(folder.with_name("old"))
+            try:
+                folder.rename(target)
+            except BaseException:
+                aside.rename(target)
+                raise
 
 
-def _carry_over(old: Path, new: Path) -> None:
-    """Keeps what the user put in the old package's folder, such as the outputs of a run."""
-    own: set[str] = set()
-    with contextlib.suppress(InputError):
-        own.update(read_metadata(old).files)
-    for path in old.rglob("*"):
-        name = path.relative_to(old)
-        is_file = path.is_symlink() or path.is_file()
-        if is_file and str(name) not in own and not os.path.lexists(new / name):
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            # It vanishes if another command has just replaced the package.
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copy2(path, new / name, follow_symlinks=False)
+@contextlib.contextmanager
+def _turn_to_replace(package: Path) -> Iterator[None]:
+    """Waits for any other command, which would remove the folder while we carry files over."""
+    while True:
+        with (package / METADATA).open("rb") as file:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(file.fileno()), (package / METADATA).stat()):
+                yield
+                return
 
 
 def _exchange(first: Path, second: Path) -> bool:
