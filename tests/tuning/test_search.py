@@ -116,6 +116,7 @@ def test_all_trials_are_spent_and_most_where_the_time_is(trials):
 
 def test_tasks_are_chosen_by_number_and_range():
     assert [task.index for task in select(TASKS, "0, 2-4")] == [0, 2, 3, 4]
+    assert select(TASKS, "all") == list(TASKS)
     for wrong in ("", "5", "3-1", "a", "1,,2", "-1", "0-99"):
         with pytest.raises(InputError, match="--tasks"):
             select(TASKS, wrong)

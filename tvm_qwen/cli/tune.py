@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="RECORDS", help="the file to append to, and to resume from")
     add("--trials", type=count, metavar="N", help="in all, with RECORDS' own (default: 24 a task)")
     add("--early-stopping", type=count, metavar="N", help="end a task after N trials with no gain")
-    add("--tasks", metavar="list|0,2-4", help="show the tasks, or tune only these")
+    add("--tasks", metavar="list|all|0,2-4", help="show the tasks, or tune these (default: all)")
     add("--tuner", choices=("xgb", "random"), default="xgb", help="default: xgb")
     add("--seed", type=flags.integer(0, 1 << 30), default=0, metavar="N", help="of the search")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster that runs the trials")

@@ -51,15 +51,17 @@ def tasks_of(uses: Sequence[Use]) -> list[Task]:
 
 
 def select(tasks: Sequence[Task], wanted: str | Sequence[int] | None) -> list[Task]:
-    """`wanted` is a list of indices, or text such as "0,2-4"."""
-    if wanted is None:
+    """`wanted` is a list of indices, "all", or text such as "0,2-4"."""
+    if wanted is None or (isinstance(wanted, str) and wanted == "all"):
         return list(tasks)
     text = wanted if isinstance(wanted, str) else ",".join(map(str, wanted))
     chosen: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise InputError(f"--tasks {text}: give `list`, or numbers and ranges such as 0,2-4")
+            raise InputError(
+                f"--tasks {text}: give `list`, `all`, or numbers and ranges such as 0,2-4"
+            )
         first, last = int(match[1]), int(match[2] or match[1])
         if last >= len(tasks):
             raise InputError(
