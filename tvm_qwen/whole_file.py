@@ -1,7 +1,10 @@
 """Writes a file so that it is whole afterwards, old or new, whatever happens meanwhile."""
 
 import contextlib
+import fcntl
+import io
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -10,10 +13,15 @@ from typing import BinaryIO
 
 from tvm_qwen.errors import InputError, TvmQwenError
 
+_MAX_LINKS = 40
+
 
 def check_writable(path: Path) -> None:
     """Refuses, before any long work, a place that `whole_file` could not write."""
     try:
+        own = _own_descriptor(path)
+        if own is not None and fcntl.fcntl(own, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise InputError(f"cannot write {path}: it is open only for reading")
         if _is_stream(path):
             return
         target = Path(os.path.realpath(path))
@@ -33,7 +41,7 @@ def check_writable(path: Path) -> None:
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Gives a file that takes the place of `path` if the block succeeds, and vanishes if not."""
     try:
-        with path.open("wb") if _is_stream(path) else _replacing(path) as file:
+        with _appending(path) if _is_stream(path) else _replacing(path) as file:
             yield file
     except BrokenPipeError:
         raise
@@ -44,11 +52,52 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, text: str) -> None:
     with whole_file(path) as file:
         file.write(text.encode(errors="backslashreplace"))
+        if _is_stream(path) and not text.endswith("\n"):  # more may follow there
+            file.write(b"\n")
+
+
+def is_descriptor(path: Path) -> bool:
+    """Whether `path` stands for what a process has open, as /dev/stdout does."""
+    return _descriptor(path) is not None
 
 
 def _is_stream(path: Path) -> bool:
-    """A device or a pipe is written to, never replaced."""
-    return path.is_char_device() or path.is_fifo()
+    """A descriptor, a device or a pipe is written to, never replaced."""
+    return is_descriptor(path) or path.is_char_device() or path.is_fifo()
+
+
+def _descriptor(path: Path) -> Path | None:
+    """Follows links one by one, since the last leads on to the file that the shell has opened."""
+    for _ in range(_MAX_LINKS):
+        path = Path(os.path.realpath(path.parent), path.name)
+        if re.fullmatch(r"(/dev|/proc/[0-9]+(/task/[0-9]+)?)/fd/[0-9]{1,9}", str(path)):
+            return path
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def _own_descriptor(path: Path) -> int | None:
+    found, home = _descriptor(path), Path(os.path.realpath("/dev/fd")).parent
+    return int(found.name) if found and found.is_relative_to(home) else None
+
+
+class _Stream(io.FileIO):
+    """Has no position, or a ZIP writer would go back to patch what it can only append to."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def tell(self) -> int:
+        raise io.UnsupportedOperation("tell")
+
+
+def _appending(path: Path) -> BinaryIO:
+    """A copy of our own descriptor shares its position, so neither writer overwrites the other."""
+    own = _own_descriptor(path)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND) if own is None else os.dup(own)
+    return io.BufferedWriter(_Stream(descriptor, "w"))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from tvm_qwen.options import MAX_TILE
 from tvm_qwen.progress import Progress
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics, RowPlan, RowShape
 from tvm_qwen.target.schema import SchemaError, require
+from tvm_qwen.whole_file import is_descriptor, whole_file
 
 FORMAT = "tvm-qwen tuning record"
 FORMAT_VERSION = 1
@@ -160,6 +161,10 @@ def _time(value: Any) -> float:
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """Adds whole lines or nothing, and returns once they are on the disk."""
+    if is_descriptor(path):
+        with whole_file(path) as stream:
+            stream.writelines(record.encode() for record in records)
+        return
     with _locked(path) as file:
         end = _mend_last_line(file)
         try:

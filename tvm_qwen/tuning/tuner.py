@@ -24,7 +24,7 @@ from tvm_qwen.tuning.result import TaskResult, TuneResult
 from tvm_qwen.tuning.search import Learner, Search, Tuner
 from tvm_qwen.tuning.stewards import Steward, steward
 from tvm_qwen.tuning.tasks import Task, quota, select, tasks_of
-from tvm_qwen.whole_file import check_writable
+from tvm_qwen.whole_file import check_writable, is_descriptor
 
 TRIALS_PER_TASK = 24
 # The cost model learns after this many trials, or after one on each worker of a cluster.
@@ -70,7 +70,8 @@ def tune(
     if report and os.path.realpath(path) == os.path.realpath(Path(report) / REPORT):
         raise InputError(f"--report {report} would replace the records {path}; rename them")
     isa = load_board(options.target).isa
-    known = [r for r in (read_records(path, progress) if path.exists() else []) if r.isa == isa]
+    resumes = path.exists() and not is_descriptor(path)
+    known = [r for r in (read_records(path, progress) if resumes else []) if r.isa == isa]
     incumbents = Recorded(isa, options.tuning_records, progress)
     track = Track(options, os.fspath(qemu) if qemu else None, verbose, timeout or HANG_SECONDS)
 
