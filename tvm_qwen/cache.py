@@ -1,7 +1,6 @@
 """Packages for the commands that are given a MODEL: compiled once, and kept by content."""
 
 import contextlib
-import importlib.metadata
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,21 +8,19 @@ from pathlib import Path
 from typing import Unpack
 
 import filelock
-import xxhash
 
 from tvm_qwen import user_cache
-from tvm_qwen.content_hashes import model_hashes, tree_hash
+from tvm_qwen.cache_key import CacheKey
 from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.frontend.source import resolve
 from tvm_qwen.options import CompileFlags, CompileOptions, flag
-from tvm_qwen.package.checksum import checksum
 from tvm_qwen.package.metadata import IMAGE, METADATA
 from tvm_qwen.package.package import Package
 from tvm_qwen.progress import SILENT, Progress
 from tvm_qwen.target.board import load_board
-from tvm_qwen.target.toolchain import Toolchain
 
 PackageOrModel = Package | str | os.PathLike[str]
+_ATTEMPTS = 2
 
 
 def package_for(
@@ -76,20 +73,38 @@ def clear() -> None:
 
 
 def _cached(model: Path, flags: CompileFlags, progress: Progress) -> Package:
-    entry = user_cache.root() / "packages" / _key(model, CompileOptions(**flags), progress)
-    # The package lies one level down, so that its stage is under the entry's lock too.
-    folder = entry / "package"
-    with contextlib.suppress(InputError):
-        return Package.open(folder)
-    with _filling(entry, progress):
+    options = CompileOptions(**flags)
+    # Settled once, since what `auto` means can change too.
+    flags = flags | {"harts": load_board(options.target).resolve_harts(options.harts)}
+    options = CompileOptions(**flags)
+    key = CacheKey.of(model, options, progress)
+    for _ in range(_ATTEMPTS):
+        entry = user_cache.root() / "packages" / key.name
+        # The package lies one level down, so that its stage is under the entry's lock too.
+        folder = entry / "package"
         with contextlib.suppress(InputError):
             return Package.open(folder)
-        progress.note("Compiling the model into the cache, once for these flags.")
-        shutil.rmtree(entry, ignore_errors=True)
+        with _filling(entry, progress):
+            with contextlib.suppress(InputError):
+                return Package.open(folder)
+            progress.note("Compiling the model into the cache, once for these flags.")
+            shutil.rmtree(entry, ignore_errors=True)
 
-        from tvm_qwen import compiler
+            from tvm_qwen import compiler
 
-        return compiler.compile(model, folder, progress=progress, **flags).package
+            # No other command finds it until it is known to be made of what was hashed.
+            draft = entry / "draft"
+            try:
+                made = compiler.compile(model, draft, progress=progress, **flags).package
+                hashed, key = key, CacheKey.of(model, options, progress)
+                if (changed := hashed.first_change(key)) is None:
+                    return Package(draft.rename(folder), made.metadata)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        progress.note(f"{changed} changed during the compile, so its result is dropped.")
+    raise InputError(
+        f"{changed} keeps changing while the model is compiled; try again when nothing writes to it"
+    )
 
 
 @contextlib.contextmanager
@@ -114,19 +129,3 @@ def _filling(entry: Path, progress: Progress) -> Iterator[None]:
 
 def _lock(entry: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(entry.parent.with_name("locks") / entry.name)
-
-
-def _key(model: Path, options: CompileOptions, progress: Progress) -> str:
-    board, hashes = load_board(options.target), model_hashes(model, progress)
-    parts = (
-        hashes if model.is_dir() else list(hashes.values()),
-        options.to_json() | {"harts": board.resolve_harts(options.harts)},
-        board.spec,
-        [checksum(path) for path in board.files().values()],
-        options.tuning_records and tree_hash(Path(options.tuning_records)),
-        options.cc and (options.cc, Toolchain(board, options.cc, options.mcpu).version),
-        # Our own files stand for our version, since a checkout changes under one number.
-        tree_hash(Path(__file__).parent),
-        [importlib.metadata.version(name) for name in ("apache-tvm", "ziglang", "numpy")],
-    )
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace"))

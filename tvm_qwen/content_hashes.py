@@ -1,11 +1,10 @@
-"""Hashes that say whether a model, or a folder of records or sources, is the same as before."""
+"""Says whether a model, or any other file that a compile reads, is the same as before."""
 
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
-
-import xxhash
 
 from tvm_qwen import user_cache
 from tvm_qwen.errors import InputError, TvmQwenError
@@ -17,39 +16,66 @@ from tvm_qwen.whole_file import write_whole
 _REMEMBER_FROM_BYTES = 1 << 24
 # A file that changed so lately could change again within the same tick of its timestamp.
 _SETTLED_SECONDS = 2
+_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".bin")
 
 
 def model_hashes(model: Path, progress: Progress = SILENT) -> dict[str, str]:
     """The XXH3-128 of each file that makes up an ONNX model or a checkpoint."""
-    try:
+    return {name: content_hash(path, progress) for name, path in model_files(model).items()}
+
+
+def model_files(model: Path) -> dict[str, Path]:
+    """An ONNX file and then its data, or all that may be part of a checkpoint."""
+    with _reading(model):
         if model.is_dir():
-            kinds = (".json", ".safetensors", ".jinja")
-            paths = (path for path in sorted(model.iterdir()) if path.suffix in kinds)
-            files = {path.name: path for path in paths if path.is_file()} | _shards(model)
-        else:
-            from tvm_qwen.frontend.onnx.model import read_model
+            paths = (p for p in sorted(model.iterdir()) if p.suffix in _CHECKPOINT_SUFFIXES)
+            return {path.name: path for path in paths if path.is_file()} | _shards(model)
 
-            files = {model.name: model, **read_model(model).store.files}
-        return {name: _content_hash(path, progress) for name, path in files.items()}
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or model}: {error.strerror}") from None
+        from tvm_qwen.frontend.onnx.model import read_model
+
+        return {model.name: model, **read_model(model).store.files}
 
 
-def tree_hash(root: Path) -> str:
-    """Of a file, or of all the files under a folder."""
-    paths = [root]
+def tree_files(root: Path) -> dict[str, Path]:
+    paths = []
     for folder, folders, names in os.walk(root, followlinks=True):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         paths += [Path(folder, name) for name in sorted(names)]
-    digest = xxhash.xxh3_128()
-    for path in filter(Path.is_file, paths):
-        with contextlib.suppress(OSError):
-            digest.update(xxhash.xxh3_128_digest(path.read_bytes()))
-    return digest.hexdigest()
+    return {str(path.relative_to(root)): path for path in paths if path.is_file()}
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes with any write, even one that is undone, and when another file takes the name."""
+    with _reading(path):
+        return (*_identity(path.lstat()), *_identity(path.stat()))
+
+
+def content_hash(path: Path, progress: Progress = SILENT) -> str:
+    """Remembers a large file's hash under its identity and times, which any write changes."""
+    with _reading(path):
+        status = path.stat()
+        if status.st_size < _REMEMBER_FROM_BYTES:
+            return checksum(path).xxh3_128
+        note = user_cache.part("hashes") / "-".join(map(str, _identity(status)))
+        with contextlib.suppress(OSError, ValueError):
+            if len(remembered := note.read_text()) == 32:
+                return remembered
+        is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
+        progress.advance("Hashing", 0, 1, path.name)
+        digest = checksum(path).xxh3_128
+        progress.advance("Hashing", 1, 1)
+        if is_settled and _identity(path.stat()) == _identity(status):
+            with contextlib.suppress(TvmQwenError):
+                write_whole(note, digest)
+        return digest
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _shards(checkpoint: Path) -> dict[str, Path]:
-    """An index may name files of any suffix."""
+    """An index may name files in folders below."""
     from tvm_qwen.frontend.checkpoint.shards import INDEX_FILE, WHOLE_FILE, shard_names
 
     if (checkpoint / WHOLE_FILE).exists() or not (checkpoint / INDEX_FILE).exists():
@@ -58,21 +84,9 @@ def _shards(checkpoint: Path) -> dict[str, Path]:
     return {name: path for name, path in paths.items() if path.is_file()}
 
 
-def _content_hash(path: Path, progress: Progress) -> str:
-    """Remembers a large file's hash under its identity and times, which any write changes."""
-    status = path.stat()
-    if status.st_size < _REMEMBER_FROM_BYTES:
-        return checksum(path).xxh3_128
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    note = user_cache.part("hashes") / "-".join(map(str, identity))
-    with contextlib.suppress(OSError, ValueError):
-        if len(remembered := note.read_text()) == 32:
-            return remembered
-    is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
-    progress.advance("Hashing", 0, 1, path.name)
-    digest = checksum(path).xxh3_128
-    progress.advance("Hashing", 1, 1)
-    if is_settled:
-        with contextlib.suppress(TvmQwenError):
-            write_whole(note, digest)
-    return digest
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
