@@ -71,7 +71,6 @@ def test_windows_files_mean_the_same(encoding, tmp_path):
         ("qwen3", "rope_scaling", {"type": "dynamic", "factor": 2}),
         ("qwen3", "rope_scaling", {"type": "linear", "rope_type": "yarn", "factor": 2}),
         ("qwen3", "rope_scaling", {"type": "linear", "factor": 0.5}),
-        ("qwen3", "rope_parameters", {"mrope_section": [3, 3, 3]}),
         ("qwen3", "rope_parameters", {"full_attention": {"rope_theta": 5}}),
         ("qwen3", "layer_types", ["full_attention", "linear_attention"]),
         ("qwen3", "layer_types", ["full_attention", "sliding_attention"]),
@@ -152,6 +151,18 @@ def test_sparse_layers_follow_the_step_and_the_dense_list(read):
     assert [index for index, layer in enumerate(layers) if layer.sparse] == [1, 5]
 
 
+@pytest.mark.parametrize("name", ["qwen3", "yarn", "llama3-rope"])
+@pytest.mark.parametrize("extra", [{"attn_factor": 0.9}, {"mrope_section": [3, 3, 3]}])
+def test_rope_fields_that_transformers_ignores_change_nothing(name, extra, read):
+    rope = stored_fields(name)["rope_parameters"]
+    assert read(name, {"rope_parameters": rope | extra}) == read(name, {})
+
+
+@pytest.mark.parametrize("names", [["FSDPLlamaForCausalLM"], ["LLaMAForCausalLM"], ["LlamaModel"]])
+def test_the_model_type_decides_the_architecture(names, read):
+    assert read("llama", {"architectures": names}) == read("llama", {})
+
+
 def test_yarn_extends_the_length_limit(read):
     assert read("yarn", {"max_position_embeddings": 80}).max_positions == 4 * 64
 
@@ -194,6 +205,27 @@ def test_generation_settings_that_are_not_applied_are_named(tmp_path):
     progress = Recorder()
     Checkpoint.open(folder, progress)
     assert "min_p, num_beams" in progress.notes[0]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"exponential_decay_length_penalty": [2, 3.0]},
+        {"guidance_scale": 1.5},
+        {"top_h": 0.4},
+        {"token_healing": True},
+        {"encoder_repetition_penalty": 1.2},
+        {"watermarking_config": {"bias": 2.0}},
+        {"penalty_alpha": 0.6},
+        {"max_new_tokens": 3},
+        {"cache_implementation": "quantized"},
+    ],
+)
+def test_every_setting_that_changes_an_answer_is_kept_by_name(setting, tmp_path):
+    folder = copy_of("qwen3", tmp_path)
+    idle = {"length_penalty": 2.0, "max_length": 20, "use_cache": False}
+    edit_json(folder / "generation_config.json", idle | setting)
+    assert Checkpoint.open(folder).generation_defaults.not_applied == tuple(setting)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,32 @@ def test_redundant_tensors_change_nothing(changes, tmp_path):
     np.testing.assert_equal(load_all(folder), load_all(CHECKPOINTS / "qwen3"))
 
 
+def without_prefix(tensors):
+    short = {key.removeprefix("model."): values for key, values in tensors.items()}
+    return dict.fromkeys(tensors, ABSENT) | short
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2", "qwen3-moe", "qwen3-moe-fused", "llama3-rope"])
+def test_names_may_lack_the_prefix_of_the_causal_model(name, tmp_path):
+    folder = copy_of(name, tmp_path)
+    edit_tensors(folder, without_prefix)
+    np.testing.assert_equal(load_all(folder), load_all(CHECKPOINTS / name))
+
+
+def test_base_model_with_no_head_is_refused(tmp_path):
+    folder = copy_of("qwen2", tmp_path)
+    edit_tensors(folder, lambda tensors: without_prefix(tensors) | {HEAD: ABSENT})
+    with pytest.raises(InputError, match="base model is saved with no head"):
+        Checkpoint.open(folder)
+
+
+def test_weight_under_both_of_its_names_is_refused(tmp_path):
+    folder = copy_of("qwen2", tmp_path)
+    edit_tensors(folder, lambda tensors: {"norm.weight": -tensors[NORM]})
+    with pytest.raises(InputError, match="name the same weight"):
+        Checkpoint.open(folder)
+
+
 def test_tied_head_that_differs_is_refused(tmp_path):
     folder = copy_of("qwen3", tmp_path)
     edit_tensors(folder, lambda tensors: {HEAD: -tensors[EMBEDDING]})

@@ -13,10 +13,12 @@ from tvm_qwen.escaping import harmless
 from tvm_qwen.generation.chat_template import ChatTemplate
 from tvm_qwen.generation.text import TextStream, Tokenizer
 
+CASES = Path(__file__).parents[1] / "data" / "cases"
 DEMO = resources.folder("demo_model")
 DEFINITION = (DEMO / "tokenizer.json").read_text()
 TOKENIZER = Tokenizer(DEFINITION)
 HELLO = [{"role": "user", "content": "Hi"}]
+STEPS = "limit of 500,000 steps"
 seeded = settings(derandomize=True, deadline=None)
 
 
@@ -84,6 +86,35 @@ def test_spaces_and_fallback_bytes_survive_a_sentencepiece_decoder():
     assert pieces == [" b", "", "é", "", "é", " a"]
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [
+        ("<|im_start|>", "a", 2),
+        ("a<|im_start|>", "", 2),
+        ("<|im_start|>b", "a", 3),
+        ("im_start", "a", 2),
+        ("<|im_start|>c", "abc", 4),
+    ],
+)
+def test_a_stop_text_may_hold_a_special_token(stop, text, tokens):
+    pieces = stream(encode("a<|im_start|>b") + encode("c"), [stop])
+    assert ("".join(pieces), len(pieces)) == (text, tokens)
+
+
+@pytest.mark.parametrize("prompt", ["the 猫", "the</s>", "the \ufffd", "猫猫</s></s>", "the "])
+@pytest.mark.parametrize("answer", [" sat", "猫 sat", "  sat"])
+def test_the_text_is_what_the_answer_adds_to_the_prompt(prompt, answer):
+    tokenizer = Tokenizer((CASES / "byte-fallback" / "tokenizer.json").read_text())
+    ids = tokenizer.encode("<s>" + answer, "it")[1:]
+    pieces = stream(ids, tokenizer=tokenizer, prompt=tokenizer.encode(prompt, "it"))
+    assert "".join(pieces) == answer
+
+
+def test_an_answer_completes_the_character_that_its_prompt_ends_in():
+    first, *rest = encode("🦊 and 鼎")
+    assert "".join(stream(rest, prompt=[*encode("a"), first])) == "🦊 and 鼎"
+
+
 def test_a_tokenizer_may_not_truncate():
     truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     tokenizer = Tokenizer(json.dumps({**json.loads(DEFINITION), "truncation": truncation}))
@@ -107,6 +138,11 @@ def test_the_template_drops_old_reasoning_and_can_skip_thinking():
     user, assistant = "<|im_start|>user\nHi<|im_end|>\n", "<|im_start|>assistant\n"
     assert chat.render(messages) == f"{user}{assistant}Yes<|im_end|>\n{user}{assistant}"
     assert chat.render(HELLO, think=False) == f"{user}{assistant}<think>\n\n</think>\n\n"
+
+
+def test_a_long_conversation_is_within_the_limits():
+    chat = template({"chat_template.jinja": (DEMO / "chat_template.jinja").read_text()})
+    assert chat.render(HELLO * 500).count("Hi") == 500
 
 
 @pytest.mark.parametrize(
@@ -143,6 +179,12 @@ def test_messages_stay_text():
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ 1 / 0 }}", "division by zero"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", STEPS),
+        ("{% for a in 'x' * 99999 %}{% for b in 'x' * 99999 %}{% endfor %}{% endfor %}", STEPS),
+        ("{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}", "limit"),
+        ("{{ 'x' * 20000000 }}", "limit of 16,777,216 characters"),
+        ("{{ 'x' | center(10 ** 10) }}", "limit of 1,024 MiB"),
+        ("{{ 9 ** (9 ** 12) }}", "limit of 5 s of processor time"),
     ],
 )
 def test_a_bad_template_gets_a_message(source, message):

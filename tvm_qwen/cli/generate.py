@@ -82,8 +82,21 @@ def summary(completion: Completion) -> str:
     return (
         f"[{speed_text(len(completion.token_ids), completion.decode_seconds)}; prompt of "
         f"{completion.prompt_tokens:,}{cached} in {duration_text(completion.prefill_seconds)}] "
-        + _CUT_SHORT.get(completion.finish_reason, "")
+        + " ".join(filter(None, [why_empty(completion), _CUT_SHORT.get(completion.finish_reason)]))
     ).rstrip()
+
+
+def why_empty(completion: Completion) -> str | None:
+    """A sentence for an answer that has no text."""
+    if completion.text != "":
+        return None
+    if completion.finish_reason == "stop":
+        cause = "it begins with a --stop text"
+    elif completion.finish_reason == "eos" and len(completion.token_ids) == 1:
+        cause = f"the model's first token, {completion.token_ids[0]}, is an end token"
+    else:
+        cause = "its tokens are special, or the tokenizer has no text for them"
+    return f"The answer is empty: {cause}."
 
 
 class _Printer:
@@ -109,6 +122,8 @@ class _Printer:
         self._printed += 1
         if self._as_json:
             self._console.json(dataclasses.asdict(completion))
+            if why := why_empty(completion):
+                self._console.note(f"Prompt {self._printed}: {why}" if self._batch else why)
             return
         if self._batch:
             ids = ",".join(map(str, completion.token_ids))

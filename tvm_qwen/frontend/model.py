@@ -48,8 +48,9 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
         "cache_blocks": capacity.cache_blocks,
         "defaults": dataclasses.asdict(checkpoint.generation_defaults),
     }
+    files = checkpoint.text_files(progress)
     entries = decoder_entries(checkpoint, capacity)
-    return Model(entries, {"language_model": facts}, checkpoint.text_files())
+    return Model(entries, {"language_model": facts}, files)
 
 
 def _capacity(options: CompileOptions, max_positions: int) -> Capacity:

@@ -81,7 +81,9 @@ class Answer:
             reason = "eos"
         elif len(self.sequence.tokens) == self.sequence.limit:
             reason = self._reason_at_limit
-        text = self._stream.push(token, last=reason is not None) if self._stream else None
+        text = None
+        if self._stream:
+            text = self._stream.push(token, last=reason is not None, end=reason == "eos")
         if self._stream and self._stream.stopped:
             reason = "stop"
         self.finished = reason is not None

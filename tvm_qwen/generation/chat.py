@@ -32,6 +32,9 @@ class Chat:
             )
         self._engine, self._tokenizer = engine, engine.tokenizer
         self._template = ChatTemplate.of(engine.package)
+        # Many checkpoints name the end of a turn only as their tokenizer's `eos_token`.
+        end = self._tokenizer.id_of(self._template.special_tokens.get("eos_token", ""))
+        self._end_ids = [] if end is None else [end]
         self._sampling, self._think = sampling, think
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.messages: list[Message] = list(self._opening)
@@ -70,13 +73,17 @@ class Chat:
                 f"with this message the conversation has {len(prompt):,} tokens, and the context "
                 f"holds {limit:,} with the answer; {remedy}, or use a larger --max-length"
             )
-        tokens = self._engine.stream([Prompt(prompt, "the conversation")], self._sampling)
+        tokens = self._engine.stream(
+            [Prompt(prompt, "the conversation")], self._sampling, end_ids=self._end_ids
+        )
         return self._record(question, tokens)
 
     def _encode(self, new: list[Message]) -> list[int]:
         for message in new:  # on its own, so that a bad character is counted from its start
+            self._engine.model.check_length(message["content"], "the message")
             self._tokenizer.encode(message["content"], "the message")
         text = self._template.render([*self.messages, *new], think=self._think)
+        self._engine.model.check_length(text, "the conversation")
         return self._tokenizer.encode(text, "the conversation", add_special_tokens=False)
 
     def _record(self, question: Message, tokens: Generator[Token, None, None]) -> Generator[Token]:

@@ -10,7 +10,7 @@ from tvm_qwen.generation.answer import Answer, Completion, Token
 from tvm_qwen.generation.block_pool import BlockPool
 from tvm_qwen.generation.language_model import LanguageModel
 from tvm_qwen.generation.prompts import Prompt
-from tvm_qwen.generation.sampling import SamplerSettings, Sampling
+from tvm_qwen.generation.sampling import SamplerSettings, Sampling, note_not_applied
 from tvm_qwen.generation.scheduler import Plan, Scheduler
 from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.generation.token_loop import TokenLoop
@@ -47,6 +47,7 @@ class Engine:
         self._loop: TokenLoop | None = None
         self._pool = self._empty_pool()
         self._streaming = False
+        note_not_applied(self.model.not_applied, progress)
 
     def __enter__(self) -> Self:
         return self
@@ -60,17 +61,22 @@ class Engine:
         self._booted()
 
     def stream(
-        self, prompts: Iterable[PromptLike], sampling: Sampling = DEFAULT_SAMPLING
+        self,
+        prompts: Iterable[PromptLike],
+        sampling: Sampling = DEFAULT_SAMPLING,
+        *,
+        end_ids: Iterable[int] = (),
     ) -> Generator[Token, None, None]:
         """Checks every prompt at once, then yields the tokens of all answers as they come.
 
         An answer is the same whatever else is in its batch. Closing the stream abandons the rest.
+        `end_ids` end an answer as the checkpoint's own do.
         """
         if isinstance(prompts, str):
             raise TypeError("prompts is a list of prompts, not one text")
         if sampling.stop and not self.tokenizer:
             raise InputError("--stop needs a tokenizer, and this checkpoint has no tokenizer.json")
-        end_ids, max_length = self.model.defaults["end_ids"], self.model.max_length
+        end_ids, max_length = {*self.model.defaults["end_ids"], *end_ids}, self.model.max_length
         answers = [
             Answer(index, self._encode(prompt), sampling, self.tokenizer, end_ids, max_length)
             for index, prompt in enumerate(prompts)
@@ -99,6 +105,7 @@ class Engine:
                     f"{name} is text, but this checkpoint has no tokenizer.json; give token ids "
                     "with --prompt-ids"
                 )
+            self.model.check_length(content, name)
             content = self.tokenizer.encode(content, name)
         ids = self.model.checked_ids(content, name)
         if len(ids) == self.model.max_length:
@@ -163,7 +170,7 @@ class Engine:
                     reports.append(answer.report(seconds / len(tokens)))
                     if answer.finished:
                         scheduler.finish(answer.sequence)
-                        loop.cancel()  # only the host sees a stop text
+                        loop.cancel()  # only the host sees a stop text, or a stream's own end ids
             if reports:
                 self._watcher.end_reading()
             yield from reports

@@ -9,6 +9,7 @@ from tvm_qwen.errors import InputError
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
 
+MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN = 1 << 20, 16
 _TENSORS = ("token_ids", "positions", "sequences", "block_table", "picks", "logits")
 
 
@@ -28,6 +29,7 @@ class LanguageModel:
     cache_blocks: int
     defaults: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    not_applied: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, package: Package) -> Self:
@@ -50,6 +52,7 @@ class LanguageModel:
                 cache_blocks=int(facts["cache_blocks"]),
                 defaults=dict(facts["defaults"]),
                 tensors={name: tensors[name] for name in _TENSORS},
+                not_applied=tuple(map(str, dict(facts["defaults"]).get("not_applied", ()))),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
@@ -57,10 +60,24 @@ class LanguageModel:
                 "compile it again"
             ) from None
 
+    def check_length(self, text: str, name: str) -> None:
+        """Refuses a text that is far too long, before the tokenizer spends minutes on it."""
+        limit = max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * self.max_length)
+        if len(text) > limit:
+            raise InputError(
+                f"{name} has {len(text):,} characters, over the limit of {limit:,} for a context "
+                f"of {self.max_length:,} tokens; shorten it"
+            )
+
     def checked_ids(self, token_ids: Iterable[object], name: str) -> list[int]:
         """The ids, if there are any, and they are in the vocabulary and fit the context."""
-        ids = []
-        for token in token_ids:
+        tokens, ids = list(token_ids), []
+        if len(tokens) > self.max_length:
+            raise InputError(
+                f"{name} has {len(tokens):,} tokens, but the context holds {self.max_length:,}; "
+                "shorten it, or compile with a larger --max-length"
+            )
+        for token in tokens:
             if isinstance(token, float) and token.is_integer():  # as data frames save them
                 token = int(token)  # noqa: PLW2901
             if isinstance(token, bool) or not isinstance(token, Integral):
@@ -73,9 +90,4 @@ class LanguageModel:
             ids.append(int(token))
         if not ids:
             raise InputError(f"{name} is empty; give at least one token")
-        if len(ids) > self.max_length:
-            raise InputError(
-                f"{name} has {len(ids):,} tokens, but the context holds {self.max_length:,}; "
-                "shorten it, or compile with a larger --max-length"
-            )
         return ids

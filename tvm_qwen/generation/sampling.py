@@ -1,6 +1,6 @@
 """How tokens are chosen and when an answer ends: the user's word, or else the checkpoint's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_qwen.errors import InputError
 from tvm_qwen.options import flag
+from tvm_qwen.progress import Progress
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -71,3 +72,12 @@ class Sampling:
         value = getattr(self, name)
         if value is not None and not least <= value <= most:
             raise InputError(f"{flag(name)} {value}: give {wanted}")
+
+
+def note_not_applied(names: Sequence[str], progress: Progress) -> None:
+    """Names the generation settings of a checkpoint that `Sampling` has no counterpart for."""
+    if names:
+        progress.note(
+            f"The checkpoint's generation config sets {', '.join(names)}, "
+            "which will not be applied."
+        )

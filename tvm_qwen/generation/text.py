@@ -1,7 +1,11 @@
 """Text to tokens, and tokens back to text as they come."""
 
+import contextlib
+import json
+import os
 from collections.abc import Sequence
-from typing import Self
+from itertools import compress
+from typing import Any, Self
 
 import tokenizers
 
@@ -14,17 +18,29 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Tokenizer:
     """A checkpoint's tokenizer.json, without its padding and truncation."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, *, split_special_tokens: bool = False) -> None:
+        """Raises ValueError for a definition that cannot be used."""
         self._compiled = tokenizers.Tokenizer.from_str(definition).compile()
+        self._split_special_tokens = split_special_tokens
+        added = self._compiled.added_tokens
+        self.special = {id_: token.content for id_, token in added.items() if token.special}
 
     @classmethod
     def of(cls, package: Package) -> Self | None:
         """The package's tokenizer, if its checkpoint had one."""
         definition = package.read_file("tokenizer.json")
+        if definition is None:
+            return None
+        split = False
+        with contextlib.suppress(InputError):  # the first release packed this file unchecked
+            split = read_json(package, "tokenizer_config.json").get("split_special_tokens") is True
         try:
-            return None if definition is None else cls(definition.decode())
-        except Exception as error:  # noqa: BLE001 (tokenizers raises nothing narrower)
+            return cls(definition.decode(), split_special_tokens=split)
+        except ValueError as error:
             raise InputError(f"cannot use {package.path / 'tokenizer.json'}: {error}") from None
+
+    def id_of(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
 
     def encode(self, text: str, name: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` lets the tokenizer add its own, such as a leading BOS."""
@@ -35,7 +51,11 @@ class Tokenizer:
                 f"{name} is not valid Unicode at character {error.start + 1}; give it as UTF-8"
             ) from None
         encoding = self._compiled.encode(
-            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+            text,
+            add_special_tokens=add_special_tokens,
+            encode_special_tokens=self._split_special_tokens,
+            padding=None,
+            truncation=None,
         )
         return encoding.ids
 
@@ -45,34 +65,57 @@ class Tokenizer:
 
 
 class TextStream:
-    """Gives an answer's text in pieces, holding back part of a character or of a stop text."""
+    """Gives an answer's text in pieces, holding back part of a character or of a stop text.
+
+    The text is what the answer adds to the decoded prompt. Special tokens are no part of it, but
+    a stop text is looked for as if they were spelt out.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
         self._tokenizer, self._stop = tokenizer, stop
         self._held = ""
-        # Some decoders drop the space before a first token, so each is decoded after another.
-        self._context = [] if _INCOMPLETE in tokenizer.decode(prompt[-1:]) else list(prompt[-1:])
+        self._shown: list[bool] = []  # for each held character: it is not a special token's
+        # Some decoders drop the space before a first token, so each is decoded after others.
+        self._context = list(prompt)
         self._pending: list[int] = []
-        self._taken = len(tokenizer.decode(self._context))
+        decoded = tokenizer.decode(prompt)
+        self._taken = len(decoded)
+        # Token ids may end within a character, which the answer then completes.
+        self._cut_prompt = decoded if decoded.endswith(_INCOMPLETE) else None
 
-    def push(self, token: int, *, last: bool = False) -> str:
-        """The text that is now certain. After the `last` token, nothing is held back."""
-        self._held += self._decode(token, last)
+    def push(self, token: int, *, last: bool = False, end: bool = False) -> str:
+        """The text that is now certain. After the `last` token, nothing is held back.
+
+        An `end` token is not spelt out, since it ends the answer by itself.
+        """
+        new = self._decode(token, last)
+        spelt = "" if end else self._tokenizer.special.get(token, "")
+        self._held += new + spelt
+        self._shown += [True] * len(new) + [False] * len(spelt)
         found = [at for stop in self._stop if (at := self._held.find(stop)) >= 0]
         self.stopped = bool(found)
-        end = min(found) if found else len(self._held) if last else self._start_of_possible_stop()
-        piece, self._held = self._held[:end], self._held[end:]
+        cut = min(found) if found else len(self._held) if last else self._start_of_possible_stop()
+        piece = "".join(compress(self._held[:cut], self._shown))
+        self._held, self._shown = self._held[cut:], self._shown[cut:]
         self.text += piece
         return piece
 
     def _decode(self, token: int, last: bool) -> str:
         self._pending.append(token)
         text = self._tokenizer.decode(self._context + self._pending)
+        whole = not text.endswith(_INCOMPLETE)
+        if self._cut_prompt is not None:
+            if not (whole or last):
+                return ""
+            kept = len(os.path.commonprefix([self._cut_prompt, text]))  # noqa: RUF071
+            self._context, self._pending = self._context + self._pending, []
+            self._cut_prompt, self._taken = None, len(text)
+            return text[kept:]
         new = (text if last else text.rstrip(_INCOMPLETE))[self._taken :]
         self._taken += len(new)
-        if new and not text.endswith(_INCOMPLETE):
+        if new and whole:
             self._context, self._pending = self._pending, []
             self._taken = len(self._tokenizer.decode(self._context))
         return new
@@ -82,3 +125,14 @@ class TextStream:
             if any(stop.startswith(self._held[start:]) for stop in self._stop):
                 return start
         return len(self._held)
+
+
+def read_json(package: Package, name: str) -> dict[str, Any]:
+    """One of the tokenizer's files. An absent one is empty."""
+    try:
+        values = json.loads(package.read_file(name) or b"{}")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{package.path / name} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{package.path / name} must hold one JSON object")
+    return values

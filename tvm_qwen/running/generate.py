@@ -41,6 +41,7 @@ def generate(
             on_token(token)
             yield token
 
+    progress = _NotingOnce(progress)
     package, completions = _language_package(source, progress, flags), []
     with (
         Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine,
@@ -66,11 +67,28 @@ def chat(
     **flags: Unpack[CompileFlags],
 ) -> Iterator[Chat]:
     """A conversation, whose guest runs until the `with` block ends."""
+    progress = _NotingOnce(progress)
     package = _language_package(source, progress, flags)
     with Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine:
         conversation = Chat(engine, sampling, system=system, think=think)
         engine.boot()
         yield conversation
+
+
+class _NotingOnce:
+    """Compiling and generating both name the settings that are not applied. Once is enough."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._noted: set[str] = set()
+
+    def advance(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self._progress.advance(stage, done, total, detail)
+
+    def note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._progress.note(message)
 
 
 def _language_package(source: PackageOrModel, progress: Progress, flags: CompileFlags) -> Package:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -10,27 +10,20 @@ from typing import Self
 import numpy as np
 
 from tvm_qwen.errors import InputError
+from tvm_qwen.frontend.checkpoint.adapter import ADAPTER_FILES, Adapter
 from tvm_qwen.frontend.checkpoint.config import ModelConfig, read_config
-from tvm_qwen.frontend.checkpoint.fields import read_text
 from tvm_qwen.frontend.checkpoint.generation_defaults import (
     GenerationDefaults,
     read_generation_defaults,
 )
-from tvm_qwen.frontend.checkpoint.shards import StoredTensor, stored_tensors
+from tvm_qwen.frontend.checkpoint.shards import EMBEDDING, FLOAT_TYPES, HEAD, Tensor, stored_tensors
+from tvm_qwen.frontend.checkpoint.text_files import TEXT_FILES, read_text_files
 from tvm_qwen.ir.weight import Array, Weight
 from tvm_qwen.progress import SILENT, Progress
 
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+# All that is read of a checkpoint besides its config and its weights.
+OPTIONAL_FILES = ("generation_config.json", *TEXT_FILES, *ADAPTER_FILES)
 MAX_WEIGHT_ELEMENTS = 1 << 34
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_DTYPES = ("BF16", "F16", "F32")
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,15 @@ class Checkpoint:
         """Checks the config and every tensor's name, shape and type. Reads no weights."""
         config = read_config(folder / "config.json")
         defaults = read_generation_defaults(folder, config.vocab_size, progress)
-        return cls(folder, config, defaults, _match_weights(folder, config))
+        adapter = Adapter.find(folder)
+        tensors = stored_tensors(folder)
+        weights = _match_weights(folder, config, tensors)
+        if adapter:
+            adapted = adapter.apply(tensors, config.tied)
+            config = replace(config, tied=config.tied and not adapter.unties)
+            weights = _match_weights(folder, config, adapted)
+            progress.note(f"Merging the LoRA adapter of {adapter.fields.path} into the weights.")
+        return cls(folder, config, defaults, weights)
 
     def weight(self, key: str) -> Weight:
         """A lazy float32 weight, whose `load` refuses values that are not finite.
@@ -56,16 +57,15 @@ class Checkpoint:
         """
         return self.weights[key]
 
-    def text_files(self) -> dict[str, bytes]:
-        """Those of the tokenizer's and chat template's files that exist, as plain UTF-8."""
-        paths = (self.folder / name for name in TEXT_FILES)
-        return {path.name: read_text(path).encode() for path in paths if path.exists()}
+    def text_files(self, progress: Progress = SILENT) -> dict[str, bytes]:
+        """The tokenizer's and chat template's files for a package, checked, as plain UTF-8."""
+        return read_text_files(self.folder, self.config.model_type, progress)
 
 
 class _Ledger:
     """Hands out stored tensors, and remembers every way in which they differ from the config."""
 
-    def __init__(self, stored: dict[str, StoredTensor]) -> None:
+    def __init__(self, stored: Mapping[str, Tensor]) -> None:
         self.stored = stored
         # Older checkpoints hold RoPE's frequencies, which transformers ignores too.
         self.claimed = {key for key in stored if key.endswith("rotary_emb.inv_freq")}
@@ -82,7 +82,7 @@ class _Ledger:
             self.missing.append(repr(key))
         elif tensor.shape != shape:
             self.misshapen.append(f"{key!r} is {list(tensor.shape)}, not {list(shape)}")
-        elif tensor.dtype not in _DTYPES:
+        elif tensor.dtype not in FLOAT_TYPES:
             self.mistyped.append(f"{key!r} is {tensor.dtype}")
         self.claimed.add(key)
         return lambda: _load_finite(self.stored[key])
@@ -90,11 +90,15 @@ class _Ledger:
     def settle(self, folder: Path) -> None:
         faults = {
             "missing": self.missing,
-            "unexpected": [repr(key) for key in self.stored if key not in self.claimed],
+            "unexpected": [
+                repr(t.key) for key, t in self.stored.items() if key not in self.claimed
+            ],
             "misshapen": self.misshapen,
-            f"not one of {', '.join(_DTYPES)}": self.mistyped,
+            f"not one of {', '.join(FLOAT_TYPES)}": self.mistyped,
         }
         lines = [f"\n  {kind}: {_first_few(found)}" for kind, found in faults.items() if found]
+        if self.missing == [repr(HEAD)] and self.stored[EMBEDDING].key != EMBEDDING:
+            lines.append("\nA base model is saved with no head, and this one's is not tied.")
         if lines:
             raise InputError(f"The tensors in {folder} do not fit its config.json:{''.join(lines)}")
 
@@ -103,8 +107,10 @@ def _first_few(items: list[str]) -> str:
     return "; ".join(items if len(items) <= 5 else [*items[:4], f"and {len(items) - 4} more"])
 
 
-def _match_weights(folder: Path, config: ModelConfig) -> dict[str, Weight]:
-    ledger = _Ledger(stored_tensors(folder))
+def _match_weights(
+    folder: Path, config: ModelConfig, tensors: Mapping[str, Tensor]
+) -> dict[str, Weight]:
+    ledger = _Ledger(tensors)
     weights = {}
     for key, shape in config.weight_shapes().items():
         if math.prod(shape) > MAX_WEIGHT_ELEMENTS:
@@ -114,7 +120,7 @@ def _match_weights(folder: Path, config: ModelConfig) -> dict[str, Weight]:
             )
         if ".experts." in key:
             load = _claim_experts(ledger, key, shape)
-        elif key == _EMBEDDING and config.tied:
+        elif key == EMBEDDING and config.tied:
             load = _claim_tied(ledger, shape)
         else:
             load = ledger.claim(key, shape)
@@ -145,15 +151,15 @@ def _stack(loads: list[Callable[[], Array]], shape: tuple[int, ...]) -> Array:
 
 def _claim_tied(ledger: _Ledger, shape: tuple[int, ...]) -> Callable[[], Array]:
     """A tied checkpoint may hold the one matrix under either name, or under both."""
-    keys = [key for key in (_EMBEDDING, _HEAD) if key in ledger.stored] or [_EMBEDDING]
+    keys = [key for key in (EMBEDDING, HEAD) if key in ledger.stored] or [EMBEDDING]
     load, *copies = (ledger.claim(key, shape) for key in keys)
 
     def load_if_equal() -> Array:
-        head = ledger.stored[_HEAD]
+        head = ledger.stored[HEAD]
         values = load()
         if not np.array_equal(values, head.read()):
             raise InputError(
-                f"{head.path}: {_HEAD!r} differs from {_EMBEDDING!r}, but config.json ties them. "
+                f"{head.path}: {HEAD!r} differs from {EMBEDDING!r}, but config.json ties them. "
                 'Set "tie_word_embeddings" to false to use both.'
             )
         return values
@@ -161,7 +167,7 @@ def _claim_tied(ledger: _Ledger, shape: tuple[int, ...]) -> Callable[[], Array]:
     return load_if_equal if copies else load
 
 
-def _load_finite(tensor: StoredTensor) -> Array:
+def _load_finite(tensor: Tensor) -> Array:
     values = tensor.read().astype(np.float32, copy=False)
     if not (np.isfinite(values.min()) and np.isfinite(values.max())):
         first = np.unravel_index(np.isfinite(values).argmin(), values.shape)

@@ -13,12 +13,8 @@ MAX_HEAD_DIM = 4096
 MAX_EXPERTS = 1 << 16  # in all layers together
 MAX_WIDTH = 1 << 21  # of the vocabulary, and of hidden and intermediate vectors
 
-_ARCHITECTURES = {
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "llama": "LlamaForCausalLM",
-}
+_FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "llama")
+_OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 # field: (the value at which it does nothing, why another is refused)
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -115,7 +111,7 @@ class ModelConfig:
 def read_config(path: Path) -> ModelConfig:
     """Reads the spellings of transformers 4 and 5. Absent fields take transformers' defaults."""
     fields = Fields.read(path)
-    family = fields.choice("model_type", _ARCHITECTURES)
+    family = fields.choice("model_type", _FAMILIES)
     _refuse_unsupported(fields, family)
 
     hidden_size = fields.integer("hidden_size", most=MAX_WIDTH)
@@ -161,8 +157,9 @@ def read_config(path: Path) -> ModelConfig:
 def _refuse_unsupported(fields: Fields, family: str) -> None:
     for name, (neutral, problem) in _REFUSED.items():
         fields.require_neutral(name, neutral, problem)
-    architecture = _ARCHITECTURES[family]
-    fields.require_neutral("architectures", [architecture], f'it must be ["{architecture}"]')
+    # Trainers save their wrappers' names here. As in transformers, `model_type` decides.
+    if any(name.endswith(_OTHER_HEADS) for name in fields.texts("architectures")):
+        raise fields.error("architectures", "only a head that predicts the next token is supported")
     fields.choice("hidden_act", ("silu", "swish"), "silu")
     if "AutoModelForCausalLM" in fields.section("auto_map"):
         raise fields.error("auto_map", "a checkpoint's own code is never run")

@@ -121,6 +121,19 @@ class Fields:
             raise self.error(name, "it must be a whole number or a list of them")
         return tuple(map(int, items))
 
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        if not (isinstance(value, str) and value):
+            raise self.error(name, "it must be a string that is not empty")
+        return value
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        """A list of strings, or none."""
+        value = self.get(name, [])
+        if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            raise self.error(name, "it must be a list of strings")
+        return tuple(value)
+
     def number(
         self,
         name: str,

@@ -14,17 +14,8 @@ from tvm_qwen.frontend.checkpoint.fields import Fields
 
 Floats = NDArray[np.float32]
 
-_COMMON_FIELDS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_TYPES = ("default", "linear", "yarn", "llama3")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-_FIELDS_OF_TYPE = {
-    "default": set(),
-    "linear": {"factor"},
-    "yarn": {
-        *("factor", _ORIGINAL_LENGTH, "attention_factor", "mscale", "mscale_all_dim"),
-        *("beta_fast", "beta_slow", "truncate", "finetuned"),
-    },
-    "llama3": {"factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"},
-}
 
 
 @dataclass(frozen=True)
@@ -109,10 +100,11 @@ class Rope:
 def read_rope(config: Fields, head_dim: int, max_positions: int) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
     fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    kind = fields.choice(fields.spelling("rope_type", "type"), _FIELDS_OF_TYPE, "default")
-    for name in fields.values:
-        if name in fields and name not in _COMMON_FIELDS | _FIELDS_OF_TYPE[kind]:
-            raise fields.error(name, f'RoPE of type "{kind}" has no such field')
+    kind = fields.choice(fields.spelling("rope_type", "type"), _TYPES, "default")
+    # transformers ignores the fields that a type does not have, such as vLLM's `attn_factor`.
+    for name, value in fields.values.items():
+        if isinstance(value, dict):
+            raise fields.error(name, "all layers must have the same RoPE")
     for place in (config, fields):
         place.require_neutral("partial_rotary_factor", 1, "only whole heads can be rotated")
     theta = _read_theta(config)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name "bfloat16".
 from safetensors import SafetensorError, safe_open
@@ -16,6 +16,22 @@ from tvm_qwen.ir.weight import Array
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_SHARDS = 4096
+FLOAT_TYPES = ("BF16", "F16", "F32")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Tensor(Protocol):
+    """A tensor as a file holds it, or as an adapter changes it."""
+
+    @property
+    def path(self) -> Path: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    def read(self) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -34,18 +50,27 @@ class StoredTensor:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Reads only the files' headers."""
+    """By their full names. Reads only the files' headers."""
     tensors: dict[str, StoredTensor] = {}
     for path in _files(folder):
-        with _mapped(path) as file:
-            for key in file.offset_keys():
-                if key in tensors:
-                    raise InputError(f"Tensor {key!r} is in both {tensors[key].path} and {path}.")
-                header = file.get_slice(key)
-                tensors[key] = StoredTensor(
-                    path, key, tuple(header.get_shape()), header.get_dtype()
-                )
+        for tensor in tensors_in(path):
+            first = tensors.setdefault(full_name(tensor.key), tensor)
+            if first.key != tensor.key:
+                raise InputError(f"{path}: {first.key!r} and {tensor.key!r} name the same weight.")
+            if first is not tensor:
+                raise InputError(f"Tensor {tensor.key!r} is in both {first.path} and {path}.")
     return tensors
+
+
+def tensors_in(path: Path) -> list[StoredTensor]:
+    with _mapped(path) as file:
+        headers = ((key, file.get_slice(key)) for key in file.offset_keys())
+        return [StoredTensor(path, key, tuple(h.get_shape()), h.get_dtype()) for key, h in headers]
+
+
+def full_name(key: str) -> str:
+    """A tensor's name in the causal model. A base model saves the same ones with no `model.`."""
+    return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
 
 
 def shard_names(index: Path) -> list[str]:
