@@ -12,7 +12,6 @@ Token = dict[str, Any]
 """An entry of tokenizer.json's `added_tokens`, but for its id."""
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class SpecialTokens:
     named: dict[str, Token]
     """By role, such as `eos_token`."""
     others: list[Token]
+    plain: bool
+    """Whether each is special and matched just as it is spelt, whatever the files say."""
 
     @property
     def names(self) -> dict[str, str]:
@@ -36,14 +37,18 @@ def read_special_tokens(files: Sequence[Fields], kind: TokenizerClass | None) ->
         for name, value in fields.values.items():
             if name in _ROLES or (name.endswith("_token") and isinstance(value, str | dict)):
                 named[name] = _read_special(fields, name) if value else None
-            elif name in _LISTS and isinstance(value, list):
-                items = {str(index): item for index, item in enumerate(value)}
-                listed = Fields(fields.path, items, f"{name}.")
-                others += [_read_special(listed, index) for index in items]
-            elif name in _LISTS:
-                roles = fields.section(name)
-                named |= {role: _read_special(roles, role) for role in roles.values}
-    return SpecialTokens({role: token for role, token in named.items() if token}, others)
+        # transformers 4's name counts only where there is no other list.
+        is_newer = others or fields.get("extra_special_tokens")
+        name = "extra_special_tokens" if is_newer else "additional_special_tokens"
+        if isinstance(fields.get(name), list):
+            items = {str(index): item for index, item in enumerate(fields.get(name))}
+            listed = Fields(fields.path, items, f"{name}.")
+            others += [_read_special(listed, index) for index in items]
+        else:
+            roles = fields.section(name)
+            named |= {role: _read_special(roles, role) for role in roles.values}
+    present = {role: token for role, token in named.items() if token}
+    return SpecialTokens(present, others, plain=bool(kind and kind.plain_special_tokens))
 
 
 def add_tokens(
@@ -85,7 +90,9 @@ def add_tokens(
                 f"but it gets {given}, as in transformers."
             )
     for token in (*special.named.values(), *special.others):
-        if token["content"] not in tokens:
+        if special.plain:
+            add(_plain(token["content"], special=True))
+        elif token["content"] not in tokens:
             add(token)
     return definition | {"added_tokens": list(tokens.values())}
 

@@ -24,6 +24,7 @@ class ByteLevelClass:
     special_tokens: Mapping[str, str]
     normalizer: Definition | None
     pre_tokenizers: tuple[Definition, ...]
+    plain_special_tokens: bool = False
 
     def fits(self, saved: Definition) -> bool:
         return any(step["type"] == "ByteLevel" for step in _pre_tokenizers(saved))
@@ -54,6 +55,7 @@ class SentencePieceClass:
     """BPE over characters, with a mark for each space and tokens for the bytes of the rest."""
 
     special_tokens: Mapping[str, str]
+    plain_special_tokens: bool = False
 
     def fits(self, saved: Definition) -> bool:
         return bool(saved["model"].get("byte_fallback"))
@@ -92,6 +94,7 @@ _CLASSES: dict[str, TokenizerClass] = {
             },
             _BYTES | {"use_regex": False},
         ),
+        plain_special_tokens=True,
     ),
     "LlamaTokenizer": SentencePieceClass(
         {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
