@@ -22,6 +22,9 @@ static struct {
 static _Atomic int64_t issued, claimed, finished;
 static _Atomic uint64_t harts_ready;
 
+/* Not zero, so it lies in .data, and can be read while the lead is still clearing .bss. */
+static _Atomic uint32_t lead_is_booting = 1;
+
 static uint64_t busy_time[TQ_MAX_HARTS]; /* in tasks */
 static uint64_t lead_idle_time;
 
@@ -57,11 +60,13 @@ void TVMBackendParallelLaunch(tq_task task, void *closure, int64_t task_count) {
 }
 
 void tq_gather_harts(void) {
+  lead_is_booting = 0;
   for (uint32_t hart = 1; hart < tq_config.harts; hart++) tq_board_ring(hart);
   while (harts_ready != tq_config.harts - 1) tq_board_sleep(LEAD);
 }
 
 _Noreturn void tq_work(uint32_t hart) {
+  while (lead_is_booting) tq_board_sleep(hart);
   harts_ready++;
   tq_board_ring(LEAD);
   for (;;) {

@@ -76,13 +76,7 @@ static void poison_after(struct tq_region arena) {
   __asan_poison_memory_region(ram + arena.offset + arena.size, PAGE_BYTES);
 }
 
-static void *run_hart(void *number) {
-  uint32_t hart = (uint32_t)(uintptr_t)number;
-  if (hart != 0) {
-    while (sem_wait(&doorbells[hart]) != 0) continue;
-  }
-  tq_boot(hart);
-}
+static void *run_hart(void *number) { tq_boot((uint32_t)(uintptr_t)number); }
 
 int main(int count, char **arguments) {
   if (count != 3) {

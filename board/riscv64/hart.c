@@ -44,8 +44,6 @@ _Noreturn void start_hart(uint32_t hart, const uint8_t *devicetree) {
     hart_count = count_cpus(devicetree) - BOARD_FIRST_HART;
     route_uart_interrupt();
     uart_start();
-  } else {
-    tq_board_sleep(hart); /* until the lead has cleared .bss */
   }
   tq_boot(hart);
 }

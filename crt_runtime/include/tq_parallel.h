@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-/* The lead wakes the other harts, and returns when each has reached tq_work. */
+/* The lead lets the other harts go, which wait in tq_work, and returns when each is ready. */
 void tq_gather_harts(void);
 _Noreturn void tq_work(uint32_t hart);
 

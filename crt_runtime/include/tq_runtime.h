@@ -30,7 +30,8 @@ extern const struct tq_config tq_config;
 /* The arenas, ready by the time that tq_main runs. */
 extern struct tq_memory tq_arenas;
 
-/* Every hart comes here from the board, with a stack. The lead comes first, and wakes the rest. */
+/* Every hart comes here from the board, with a stack, in any order. The lead must have cleared
+ * .bss; the others touch none of it until the lead lets them go. */
 _Noreturn void tq_boot(uint32_t hart);
 
 /* The runtime's own faults, numbered after those of `enum tq_fault`. */
