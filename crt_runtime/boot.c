@@ -32,6 +32,10 @@ _Noreturn void tq_boot(uint32_t hart) {
   if (harts != tq_config.harts) {
     tq_raise((struct tq_fault_report){.fault = TQ_FAULT_HART_COUNT, .detail = harts});
   }
+  enum tq_looseness looseness = tq_find_looseness();
+  if (looseness != TQ_STRICT) {
+    tq_raise((struct tq_fault_report){.fault = TQ_FAULT_ARITHMETIC, .detail = looseness});
+  }
   uint8_t *ram = tq_board_ram();
   tq_arenas = (struct tq_memory){
       .weights = ram + tq_config.weights.offset,

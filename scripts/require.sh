@@ -10,24 +10,38 @@ stop() {
     exit 1
 }
 
+# The packages to ask apt for. Of A/B it is A, unless apt can install only B.
+chosen() {
+    for package; do
+        if [ "${package%/*}" != "$package" ] && ! can_install "${package%/*}" &&
+            can_install "${package#*/}"; then
+            package=${package#*/}
+        fi
+        printf ' %s' "${package%/*}"
+    done
+}
+
+can_install() { apt-get install --simulate "$1" >/dev/null 2>&1; }
+
 # apt_install WHAT PACKAGE...
 apt_install() {
     what=$1
     shift
     sudo=
     if [ "$(id -u)" != 0 ]; then
-        has sudo || stop "$what is missing. As root, run: apt-get install $*"
+        has sudo || stop "$what is missing. As root, run: apt-get install$(chosen "$@")"
         sudo=sudo
     fi
-    echo "$what is missing. Installing it with: ${sudo:+sudo }apt-get install $*" >&2
+    echo "$what is missing. Installing it with ${sudo:+sudo }apt-get." >&2
     $sudo apt-get update -qq || echo "Going on with the package lists at hand." >&2
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(chosen "$@")
 }
 
 require_qemu() {
     if has qemu-system-riscv64; then return; fi
     # A virtual package: Debian 12 has the program in qemu-system-misc, 13 in qemu-system-riscv.
-    if has apt-get; then apt_install QEMU qemu-system-riscv64
+    # On Ubuntu 26.04 two packages provide it, and apt will not choose.
+    if has apt-get; then apt_install QEMU qemu-system-riscv64/qemu-system-riscv
     elif has dnf; then stop "QEMU is missing. Run: sudo dnf install qemu-system-riscv-core"
     elif has pacman; then stop "QEMU is missing. Run: sudo pacman -S qemu-system-riscv"
     elif has zypper; then stop "QEMU is missing. Run: sudo zypper install qemu-extra"

@@ -40,7 +40,20 @@ enum tq_system_fault {
   TQ_FAULT_STACK_OVERFLOW = 17, /* detail: the size of the stack */
   TQ_FAULT_HART_COUNT = 18,     /* detail: the harts found */
   TQ_FAULT_BUNDLE = 19,         /* detail: the first wrong byte of the header */
+  TQ_FAULT_ARITHMETIC = 20,     /* detail: an `enum tq_looseness` */
 };
+
+/* The first way in which this build's floating point departs from IEEE 754, if any. */
+enum tq_looseness {
+  TQ_STRICT,
+  TQ_LOOSE_PRECISION,
+  TQ_LOOSE_ORDER,
+  TQ_LOOSE_FUSING,
+  TQ_LOOSE_DIVISION,
+  TQ_LOOSE_ZEROS,
+  TQ_LOOSE_SUBNORMALS,
+};
+enum tq_looseness tq_find_looseness(void);
 
 #define TQ_NO_CALL UINT32_MAX
 

@@ -73,7 +73,7 @@ def build(
         weights=weights,
         memory_map=memory_map,
         toolchain=Toolchain(board, cc, mcpu),
-        options={"harts": harts},
+        options={"harts": harts} | ({"mcpu": mcpu} if mcpu else {}),
         **more,
     )
 

@@ -1,39 +1,17 @@
 """An exported project builds and runs with make alone."""
 
 import dataclasses
-import shutil
-import subprocess
-from pathlib import Path
 
 import hand_model
 import numpy as np
 import pytest
-import ziglang
 from hand_model import AFFINE, BIAS, MISBEHAVE, SCALE, Mischief, Y
+from host_tools import GCC, ZIG, make_run
 
 from exported_project import fnv_1a
 from tvm_qwen.errors import InputError
 from tvm_qwen.package.export import export
 from tvm_qwen.package.program import Tensor
-
-ZIG = f"{Path(ziglang.__file__).with_name('zig')} cc"
-GCC = "riscv64-unknown-elf-gcc"
-
-
-def make_run(project, cc, *variables):
-    if not shutil.which(cc.split()[0]):
-        pytest.skip(f"needs {cc}")
-    command = ["make", "--silent", "--no-print-directory", "run", f"CC={cc}", *variables]
-    run = subprocess.run(
-        command,
-        cwd=project,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-    return run.returncode, run.stdout or run.stderr
 
 
 def line_for(name, values):
@@ -63,6 +41,68 @@ def test_a_host_project_prints_floats_and_any_name(tmp_path):
     status, output = make_run(export(package, tmp_path / "project"), ZIG)
     assert (status, output.splitlines()[0]) == (0, line_for(name[:-1] + "?", reals.view(np.int64)))
     assert "r: 1.500000e0 -2.500000e-4 0.000000e0 3.000000e10 inf nan (" in output
+
+
+def test_every_type_is_printed_as_its_numbers(tmp_path):
+    rows = {
+        "float16": ([1.5, -65504, 2**-24, -0.0], "1.500000e0 -6.550400e4 5.960464e-8 -0.000000e0"),
+        "float16 ": ([np.inf, -np.inf, np.nan, 2**-14], "inf -inf nan 6.103516e-5"),
+        "float32": ([0.99999997, -1e-45], "9.999999e-1 -1.401298e-45"),
+        "float64": ([0.99999999], "1.000000e0"),
+        "uint64": ([2**64 - 1], "18446744073709551615"),
+        "uint32": ([2**32 - 1, 0], "4294967295 0"),
+        "int8": ([-128, 127] * 4, "-128 127 " * 3 + "-128 127"),
+        "bool": ([True, False] * 4, "1 0 " * 3 + "1 0"),
+    }
+    arrays = [np.array(values, dtype.strip()) for dtype, (values, _) in rows.items()]
+    outputs = tuple(
+        Tensor("t", array.dtype.name, array.shape, "io", Y.offset + 8 * index)
+        for index, array in enumerate(arrays)
+    )
+    entries = (dataclasses.replace(AFFINE, outputs=outputs),)
+    bias = np.frombuffer(b"".join(array.tobytes() for array in arrays), np.int64)
+    package = hand_model.build(tmp_path / "p", entries=entries, bias=bias)
+    _, output = make_run(export(package, tmp_path / "project"), GCC)
+    shown = [line.partition(" (")[0] for line in output.splitlines()[:-1]]
+    assert shown == [f"t: {text}" for _, text in rows.values()]
+
+
+@pytest.fixture(scope="module")
+def two_inputs(built, tmp_path_factory):
+    """A project whose first input has rows, and whose second has none."""
+    entry = dataclasses.replace(AFFINE, inputs=(hand_model.X, hand_model.MISCHIEF))
+    return export(built(entries=(entry,)), tmp_path_factory.mktemp("inputs") / "project")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a,b,,addr=0,", 'it\'s "x" `y`', "$HOME $(error no) $$ #;\\", "-n é%*\n(", "\udcff"],
+)
+def test_an_input_file_may_have_any_name(two_inputs, name):
+    x = np.arange(8) + len(name)
+    (two_inputs / name).write_bytes(x.tobytes())
+    status, output = make_run(two_inputs, GCC, f"INPUT_0={name}")
+    assert (status, output.splitlines()[0]) == (0, line_for("y", x * SCALE + BIAS))
+
+
+@pytest.mark.parametrize(
+    ("variable", "size", "message"),
+    [
+        ("INPUT_0", 0, "INPUT_0 has 0 bytes"),
+        ("INPUT_0", 96, "has 96 bytes but the input is int64 [64, 8], which is 64 bytes a row"),
+        ("INPUT_0", 65 * 64, "up to 4096"),
+        ("INPUT_1", 4, "INPUT_1 has 4 bytes but the input is int64 [], which is 8 bytes"),
+        ("INPUT_1", 16, "INPUT_1 has 16 bytes"),
+        ("INPUT_1", None, "INPUT_1 is not a file"),
+        ("INPUT_2", 8, "INPUT_2 cannot be loaded: this Makefile takes INPUT_0 INPUT_1"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_refused(two_inputs, tmp_path, variable, size, message):
+    if size is not None:
+        (tmp_path / "x.bin").write_bytes(bytes(size))
+    status, output = make_run(two_inputs, GCC, f"{variable}={tmp_path / 'x.bin'}")
+    assert status == 2
+    assert message in output
 
 
 def test_a_fault_fails_make(built, tmp_path):

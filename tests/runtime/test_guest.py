@@ -199,6 +199,14 @@ def test_verbose_shows_the_command_and_the_frames(built, capsys):
     assert frame.startswith("guest: READY")
 
 
+def test_verbose_spells_out_what_a_folders_name_holds(folder, capsys):
+    with Guest(Package.open(folder.rename(folder.with_name("a\x1b[2J\n\x9b"))), verbose=True):
+        pass
+    shown = capsys.readouterr().err
+    assert r"a\x1b[2J\n\x9b/model.elf" in shown
+    assert shown.replace("\n", "").isprintable()
+
+
 def test_gdb_holds_the_guest_until_a_debugger_on_loopback_lets_it_go(built):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 
 from tvm_qwen import resources
 from tvm_qwen.errors import InputError
-from tvm_qwen.runner.guest import Guest
 from tvm_qwen.target import host_limits
 from tvm_qwen.target.board import Region, load_board
-from tvm_qwen.target.flags import Cpu, resolve_cpu
 from tvm_qwen.target.memory_map import plan_memory
 from tvm_qwen.target.toolchain import Toolchain, write_tree
 
@@ -98,6 +96,10 @@ def test_an_unknown_target_lists_the_boards():
         ("0x8000_0000", "0x8000_0001", "multiple of 4096"),
         ("format_version = 1", "format_version = 2", "format_version must be 1"),
         ("[ram]", "[ram", "line 8"),
+        pytest.param('"virt"', "[" * 5000 + "]" * 5000, "nested more than 16 deep", id="lists"),
+        pytest.param('"virt"', "{a=" * 5000 + "1" + "}" * 5000, "nested more", id="tables"),
+        pytest.param("machine", "'#'." * 2000 + "a", "nested more than 16 deep", id="keys"),
+        pytest.param("[qemu]", "#" * 2**20, "over 1 MiB", id="size"),
     ],
 )
 def test_a_mistake_in_board_toml_is_named(tmp_path, old, new, message):
@@ -107,32 +109,10 @@ def test_a_mistake_in_board_toml_is_named(tmp_path, old, new, message):
         load_board(str(tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("mcpu", "model", "features"),
-    [
-        ("+zba+zbb-c", None, "m a f d zicsr zba zbb"),
-        ("zba,zbb", None, "m a f d c zicsr zba zbb"),
-        ("rv64gc_zba", None, "m a f d c zicsr zba"),
-        ("sifive_u74+zbb", "sifive_u74", "m a f d c zicsr zbb"),
-    ],
-)
-def test_mcpu_in_each_spelling(mcpu, model, features):
-    assert resolve_cpu(VIRT.spec, mcpu) == Cpu(model, tuple(features.split()))
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"mcpu": "-d"}, "the runtime needs d"),
-        ({"mcpu": "a b"}, "give CPU features"),
-        ({"cc": "no-such-cc -O3"}, "no-such-cc was not found"),
-        ({"cc": "'"}, "not a command line"),
-        ({"cc": ""}, "not a command line"),
-    ],
-)
-def test_bad_compiler_options_are_named(options, message):
-    with pytest.raises(InputError, match=message):
-        Toolchain(VIRT, **options)
+def test_brackets_in_comments_are_not_nesting(tmp_path):
+    text = (resources.folder("board") / "qemu_virt/board.toml").read_text()
+    (tmp_path / "board.toml").write_text(f"# it's {'[.' * 99}\n{text}")
+    assert load_board(str(tmp_path)).spec == VIRT.spec
 
 
 def test_assembly_shows_the_features_and_fuses_only_on_request(tmp_path):
@@ -147,11 +127,6 @@ def test_assembly_shows_the_features_and_fuses_only_on_request(tmp_path):
     assert {"fmul.s", "fadd.s", "fmadd.d", "clz"} <= set(assembly.split())
     assert "fmadd.s" not in assembly
     assert str(tmp_path) not in assembly
-
-
-def test_added_features_run_on_qemu(built):
-    with Guest(built(mcpu="+zba+zbb")) as guest:
-        hand_model.check_affine(guest)
 
 
 def test_a_changed_board_is_not_taken_from_the_cache(tmp_path, monkeypatch):

@@ -2,6 +2,18 @@
 
 from tvm_qwen.errors import InputError
 from tvm_qwen.package.metadata import Metadata
+from tvm_qwen.target.board import BoardSpec, Qemu
+from tvm_qwen.target.device_tree import PLACEMENTS, Placement
+from tvm_qwen.target.memory_map import MemoryMap
+
+
+def qemu_of(board: BoardSpec) -> Qemu:
+    """The board's [qemu] table, without which it cannot be run here."""
+    if board.qemu is None:
+        raise InputError(
+            f"the board {board.name} names no QEMU machine; `tvm-qwen export` gives its C project"
+        )
+    return board.qemu
 
 
 def machine_arguments(
@@ -9,23 +21,30 @@ def machine_arguments(
 ) -> list[str]:
     """The options that boot `image` over the file `ram`, with no device but the board's own."""
     board, memory_map = metadata.board, metadata.memory_map
-    if board.qemu is None:
-        raise InputError(
-            f"the board {board.name} names no QEMU machine; `tvm-qwen export` gives its C project"
-        )
     # Aligned, the host can map the file in huge pages, and weights stream with fewer TLB misses.
     backend = f"memory-backend-file,id=ram,size={memory_map.ram.size},align=2M,{ram_options}"
     arguments = [
-        *("-machine", f"{board.qemu.machine},memory-backend=ram"),
+        *("-machine", f"{qemu_of(board).machine},memory-backend=ram"),
         *("-object", f"{backend},mem-path={ram.replace(',', ',,')}"),
         *("-m", f"{memory_map.ram.size // 1024}K"),
         *("-smp", str(board.first_hart + memory_map.harts)),
         *("-bios", "none", "-kernel", image),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"),
     ]
-    if board.qemu.cpu:
-        added = [f"{name}=on" for name in metadata.cpu_features if name not in board.features]
-        arguments += ["-cpu", ",".join([board.qemu.cpu, *added])]
     if count_instructions:
         return [*arguments, "-accel", "tcg,thread=single", "-icount", "shift=0,sleep=off"]
     return [*arguments, "-accel", "tcg,thread=multi"]
+
+
+def device_tree_clash(memory_map: MemoryMap, placement: Placement) -> str | None:
+    """Why a QEMU with this habit must not boot the package, to follow its name in a sentence."""
+    region = memory_map.under_device_tree(placement)
+    if region is None:
+        return None
+    others = (p for p in PLACEMENTS if p.since > placement.since)
+    clear = next((p.since for p in others if not memory_map.under_device_tree(p)), None)
+    upgrade = f"use QEMU {clear[0]}.{clear[1]} or later, or " if clear else ""
+    return (
+        f"would write its device tree at {placement.tree(memory_map.ram).address:#x}, over the "
+        f"{region} region; {upgrade}compile the model again, for a board with RAM to spare"
+    )

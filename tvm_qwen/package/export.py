@@ -12,16 +12,27 @@ from pathlib import Path
 import jinja2
 
 from tvm_qwen.errors import InputError
-from tvm_qwen.package.boot_options import machine_arguments
+from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments
 from tvm_qwen.package.checksum import copy_sparse
-from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS
+from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS, Metadata
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
+from tvm_qwen.package.qemu_cpu import LOWER_CASE_SINCE, cpu_arguments, cpu_switches
 from tvm_qwen.package.staging import check_vacant, staged
-from tvm_qwen.target.flags import INCLUDE_FLAGS, Cpu, Family, compile_flags, link_flags
+from tvm_qwen.target.cpu import Cpu
+from tvm_qwen.target.device_tree import PLACEMENTS
+from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags
 
 _SOURCE_FOLDERS = ("src/", "crt_runtime/", "board/")
-_REAL_TYPES = {"float32": "float", "float64": "double"}
+# The C type that holds an element, and the function of main.c that prints it.
+_ELEMENTS = {
+    "bool": "uint8_t, print_natural",
+    **{f"int{bits}": f"int{bits}_t, print_signed" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"uint{bits}_t, print_natural" for bits in (8, 16, 32, 64)},
+    "float16": "uint16_t, print_half",
+    "float32": "float, print_real",
+    "float64": "double, print_real",
+}
 
 
 def export(package: Package | str | os.PathLike[str], output: str | os.PathLike[str]) -> Path:
@@ -55,10 +66,6 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
             raise InputError(f"{package.path}: a Makefile cannot name the source file {name!r}")
     metadata, board, entry = package.metadata, package.board, package.program.entries[0]
     cpu = Cpu(None, metadata.cpu_features)
-    qemu, loads = "", []
-    if board.isa != "host" and board.qemu:
-        arguments = machine_arguments(metadata, f"build/{IMAGE}", WEIGHTS, "share=off,reserve=off")
-        qemu, loads = _wrapped(arguments), [hex(metadata.address_of(t)) for t in entry.inputs]
     values = {
         "board": board,
         "harts": package.harts,
@@ -73,8 +80,7 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
         "includes": " ".join(INCLUDE_FLAGS),
         "sources": _wrapped(["main.c", *(name for name in code if name.endswith((".c", ".S")))]),
         "headers": _wrapped(name for name in code if name.endswith(".h")),
-        "qemu": qemu,
-        "loads": loads,
+        "qemu": _qemu_values(metadata) if board.isa != "host" else None,
         "inputs": entry.inputs,
         "outputs": [_print_arguments(tensor) for tensor in entry.outputs],
     }
@@ -88,6 +94,43 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
     return {n: templates.get_template(f"{n}.in").render(values) for n in ("main.c", "Makefile")}
 
 
+def _qemu_values(metadata: Metadata) -> dict[str, object] | None:
+    """What `make run` needs to know, for whichever QEMU it finds. It calls QEMU 7.2 702."""
+    qemu = metadata.board.qemu
+    if qemu is None:
+        return None
+    ram = (WEIGHTS, "share=off,reserve=off")
+    cpu, old_cpu = (
+        shlex.join(cpu_arguments(qemu, cpu_switches(metadata.cpu_features, version)))
+        for version in (LOWER_CASE_SINCE, (0,))
+    )
+    clashes = [(_number(p.since), device_tree_clash(metadata.memory_map, p)) for p in PLACEMENTS]
+    return {
+        "arguments": _wrapped(machine_arguments(metadata, f"build/{IMAGE}", *ram)),
+        "cpu": cpu,
+        "old_cpu": old_cpu,
+        "lower_case_since": _number(LOWER_CASE_SINCE),
+        "clashes": clashes if any(clash for _, clash in clashes) else [],
+        "loads": [_load(metadata, tensor) for tensor in metadata.program.entries[0].inputs],
+    }
+
+
+def _number(version: tuple[int, int]) -> int:
+    return 100 * version[0] + version[1]
+
+
+def _load(metadata: Metadata, tensor: Tensor) -> dict[str, object]:
+    """Where an input's file goes, and the sizes that it may have."""
+    step = tensor.nbytes // tensor.shape[0] if tensor.per_row and tensor.nbytes else tensor.nbytes
+    sizes = f"{step} bytes" + (f" a row, up to {tensor.nbytes}" if step < tensor.nbytes else "")
+    return {
+        "address": hex(metadata.address_of(tensor)),
+        "step": step,
+        "most": tensor.nbytes,
+        "sizes": f"{tensor.dtype} {list(tensor.shape)}, which is {sizes}",
+    }
+
+
 def _wrapped(words: Iterable[str]) -> str:
     lines = textwrap.wrap(shlex.join(words), 84, break_long_words=False, break_on_hyphens=False)
     return " \\\n\t\t".join(lines)
@@ -95,14 +138,9 @@ def _wrapped(words: Iterable[str]) -> str:
 
 def _print_arguments(tensor: Tensor) -> str:
     """The arguments of main.c's PRINT_OUTPUT."""
-    if tensor.dtype in _REAL_TYPES:
-        element = f"{_REAL_TYPES[tensor.dtype]}, print_real"
-    else:
-        stored_as = {"bool": "uint8", "float16": "uint16"}.get(tensor.dtype, tensor.dtype)
-        element = f"{stored_as}_t, print_signed"
     count = f"ROWS * {math.prod(tensor.shape[1:])}" if tensor.per_row else math.prod(tensor.shape)
     place = f"tq_arenas.{tensor.arena} + {tensor.offset}"
-    return f"{_c_string(tensor.name)}, {element}, {place}, {count}"
+    return f"{_c_string(tensor.name)}, {_ELEMENTS[tensor.dtype]}, {place}, {count}"
 
 
 def _c_string(name: str) -> str:

@@ -18,6 +18,16 @@ _FAULTS = {
     17: "stack overflow on hart {hart}{place}: its {detail:,} bytes ran out at pc {pc:#x}",
     18: "the image was built for {harts} harts, but the machine has {detail}",
     19: "weights.bin does not belong to model.elf: its header differs at byte {detail}",
+    20: "the image's floating point is loosened, as by {option}; compile it without that option",
+}
+# By `enum tq_looseness`.
+_LOOSE_OPTIONS = {
+    1: "-fsingle-precision-constant or -ffp-eval-method",
+    2: "-fassociative-math or -funsafe-math-optimizations",
+    3: "-ffp-contract",
+    4: "-freciprocal-math",
+    5: "-fno-signed-zeros",
+    6: "-mdaz-ftz",
 }
 _TRAP_CAUSES = (
     "misaligned instruction",
@@ -53,6 +63,7 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
             address=address,
             value=struct.unpack("<f", struct.pack("<I", detail & 0xFFFF_FFFF))[0],
             cause=dict(enumerate(_TRAP_CAUSES)).get(detail, f"cause {detail}"),
+            option=_LOOSE_OPTIONS.get(detail, "an option of the C compiler"),
             place=describe_place(find_call(package.program, entry, call)),
         )
     )

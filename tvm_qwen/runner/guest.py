@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_qwen.errors import InputError
+from tvm_qwen.escaping import one_line
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
@@ -93,7 +94,7 @@ class Guest:
                 count_instructions=self._count_instructions,
             )
             if self._verbose:
-                print(shlex.join(self._machine.command), file=sys.stderr)
+                print(one_line(shlex.join(self._machine.command)), file=sys.stderr)
                 cleanup.callback(self._print_log)
             self.link = Link(self._machine, self.package, verbose=self._verbose)
             self._await_boot()
@@ -172,7 +173,7 @@ class Guest:
             self.link.allow(self.timeout)
             attach = ["gdb-multiarch", str(self.package.path / IMAGE), "-ex"]
             attach.append(f"target remote 127.0.0.1:{self._gdb}")
-            self._progress.note(f"waiting for a debugger: {shlex.join(attach)}")
+            self._progress.note(f"waiting for a debugger: {one_line(shlex.join(attach))}")
         if self.link.receive(Kind.READY).payload.hex() != self.package.metadata.bundle_id:
             raise InputError(f"{self.package.path} changed while it was starting; run it again")
 

@@ -128,6 +128,20 @@ class Link:
             return describe_place(find_call(self._package.program, *self._position()))
         return ""
 
+    def _ending(self) -> str:
+        """Why the machine has gone."""
+        ending, log = self._machine.obituary() + self._place(), self._machine.log()
+        if extension := self._machine.lacking_extension():
+            package = self._package
+            mcpu = package.options.get("mcpu")
+            origin = f" (--mcpu {one_line(mcpu)})" if mcpu else ""
+            return (
+                f"{package.path} was built for the extension {extension}{origin}, which the CPU of "
+                f"{package.board.name} lacks in this QEMU; compile it without that, or use "
+                "another board or a newer QEMU"
+            )
+        return f"{ending}:\n{log}" if log else ending
+
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         if self._failure:
@@ -135,8 +149,7 @@ class Link:
         try:
             yield
         except OSError:
-            ending, log = self._machine.obituary() + self._place(), self._machine.log()
-            self._failure = GuestError(f"{ending}:\n{log}" if log else ending)
+            self._failure = GuestError(self._ending())
             raise self._failure from None
         except (GuestError, ProtocolError) as error:
             self._failure = GuestError(str(error))

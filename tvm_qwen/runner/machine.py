@@ -2,29 +2,34 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.escaping import one_line
 from tvm_qwen.package import native_images
-from tvm_qwen.package.boot_options import machine_arguments
+from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments, qemu_of
 from tvm_qwen.package.checksum import copy_sparse
 from tvm_qwen.package.metadata import IMAGE, WEIGHTS
 from tvm_qwen.package.package import Package
+from tvm_qwen.package.qemu_cpu import cpu_arguments, cpu_switches, extensions_in
 from tvm_qwen.reports.text import size_text
 from tvm_qwen.runner.memory import FileMemory, GuestMemory, QtestMemory
-from tvm_qwen.runner.placement import NAMED_THREADS
+from tvm_qwen.runner.placement import naming_arguments
 from tvm_qwen.runner.qemu import channel_arguments, find_qemu, qemu_version
+from tvm_qwen.target.device_tree import placement_in
 from tvm_qwen.target.host_limits import usable_memory
 from tvm_qwen.target.process import describe_exit, supervised
 
 _LOG_BYTES = 4096
 _MEMORY_ACCESS_SECONDS = 60
+_VERSION_SECONDS = 120
 _FIRST_QEMU_TO_MAP_READ_ONLY_FILES = (8, 2)
 
 
@@ -38,11 +43,18 @@ class Machine:
     serial: socket.socket
     memory: GuestMemory
     log_file: IO[bytes]
+    # What the CPU was asked for, such as "zba=on", and the extension that needs it.
+    switches: Mapping[str, str] = field(default_factory=dict)
 
     def log(self) -> str:
         """The start of what the process has printed, which is where the cause of a failure is."""
         text = os.pread(self.log_file.fileno(), _LOG_BYTES, 0).decode(errors="replace")
         return "\n".join(map(one_line, text.strip().splitlines()))
+
+    def lacking_extension(self) -> str | None:
+        """The extension that QEMU would not start with, if that is why it has ended."""
+        refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", self.log())
+        return self.switches.get(refused[1]) if refused else None
 
     def obituary(self) -> str:
         """How the process ended, once its sockets say that it has."""
@@ -91,7 +103,13 @@ def _start_qemu(
 ) -> Machine:
     if gdb is not None and not 0 < gdb < 65536:
         raise InputError(f"--gdb {gdb}: give a port from 1 to 65535")
-    folder = package.path.absolute()
+    folder, names = package.path.absolute(), qemu_of(package.board)
+    version = qemu_version(qemu, min(timeout or _VERSION_SECONDS, _VERSION_SECONDS))
+    if clash := device_tree_clash(package.memory_map, placement_in(version)):
+        raise InputError(f"{package.path}: QEMU {'.'.join(map(str, version)) or qemu} {clash}")
+    features = (*package.metadata.cpu_features, *extensions_in((folder / IMAGE).read_bytes()))
+    switches = cpu_switches(features, version)
+
     serial, their_serial = map(cleanup.enter_context, socket.socketpair())
     memory, their_memory = map(cleanup.enter_context, socket.socketpair())
     memory.settimeout(min(timeout or _MEMORY_ACCESS_SECONDS, _MEMORY_ACCESS_SECONDS))
@@ -101,7 +119,7 @@ def _start_qemu(
     # the file for writing all the same, so they get a copy of one that is read-only.
     ram, ram_options = str(folder / WEIGHTS), "share=off,reserve=off"
     if not os.access(ram, os.W_OK, effective_ids=True):
-        if qemu_version(qemu) >= _FIRST_QEMU_TO_MAP_READ_ONLY_FILES:
+        if version >= _FIRST_QEMU_TO_MAP_READ_ONLY_FILES:
             ram_options += ",readonly=on,rom=off"
         else:
             inherited.append(_copy_of_ram(cleanup, folder))
@@ -111,14 +129,15 @@ def _start_qemu(
     command = [
         qemu,
         *machine_arguments(package.metadata, image, ram, ram_options, count_instructions=count),
-        *NAMED_THREADS,
+        *cpu_arguments(names, switches),
+        *naming_arguments(version),
         *channel_arguments(their_serial.fileno(), their_memory.fileno(), gdb),
     ]
     log = _nameless_file(cleanup)
     process = cleanup.enter_context(supervised(command, pass_fds=inherited, stdout=log, stderr=log))
     their_serial.close()
     their_memory.close()
-    return Machine("QEMU", command, process, serial, QtestMemory(memory), log)
+    return Machine("QEMU", command, process, serial, QtestMemory(memory), log, switches)
 
 
 def _start_native(cleanup: contextlib.ExitStack, package: Package) -> Machine:

@@ -9,8 +9,14 @@ import os
 import re
 from pathlib import Path
 
-# Makes QEMU name its threads, so that the harts' can be found.
-NAMED_THREADS = ("-name", "tvm-qwen,debug-threads=on")
+# QEMU 11.2 always names its threads, and rejects the option. Its early builds say 11.1.50.
+_FIRST_QEMU_WITHOUT_DEBUG_THREADS = (11, 1, 50)
+
+
+def naming_arguments(version: tuple[int, ...]) -> list[str]:
+    """Makes QEMU name its threads, so that the harts' can be found."""
+    must_ask = () < version < _FIRST_QEMU_WITHOUT_DEBUG_THREADS
+    return ["-name", "tvm-qwen,debug-threads=on" if must_ask else "tvm-qwen"]
 
 
 def spread_harts(pid: int, first_hart: int, harts: int, *, one_each: bool = False) -> None:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.runner.faults import GuestError
 from tvm_qwen.target.process import supervised
 
 PROGRAM = "qemu-system-riscv64"
@@ -19,16 +20,23 @@ def find_qemu(qemu: str | os.PathLike[str] | None = None) -> str:
         raise InputError(f"--qemu {qemu}: there is no such program")
     raise TvmQwenError(
         f"{PROGRAM} was not found; install it (on Debian and Ubuntu, "
-        "`sudo apt install qemu-system-riscv64`), or give its path with --qemu"
+        "`sudo apt install qemu-system-riscv`, or `qemu-system-misc` on older releases), "
+        "or give its path with --qemu"
     )
 
 
-def qemu_version(program: str) -> tuple[int, ...]:
+def qemu_version(program: str, timeout: float | None = None) -> tuple[int, ...]:
     """Such as (7, 2, 22), or () if the program does not say."""
     with supervised(
         [program, "--version"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as run:
-        found = re.search(rb"version (\d+(\.\d+)+)", run.communicate()[0])
+        try:
+            banner = run.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired:
+            raise GuestError(
+                f"the run timed out after {timeout:g} s before the guest had booted"
+            ) from None
+    found = re.search(rb"version (\d+(\.\d+)+)", banner)
     return tuple(map(int, found[1].split(b"."))) if found else ()
 
 

@@ -3,8 +3,9 @@
 import re
 import tomllib
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tvm_qwen import resources
 from tvm_qwen.errors import InputError
@@ -14,6 +15,14 @@ from tvm_qwen.target.schema import decode, require
 FORMAT_VERSION = 1
 MAX_HARTS = 16
 PAGE_BYTES = 4096
+
+_MAX_TOML_BYTES = 2**20
+_MAX_TOML_DEPTH = 16
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|.)*?(?:"{3,5}|\Z)|"(?:\\.|[^"\n])*"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,9 @@ class Region:
     @property
     def end(self) -> int:
         return self.address + self.size
+
+    def overlaps(self, other: "Region") -> bool:
+        return max(self.address, other.address) < min(self.end, other.end)
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,11 @@ class Ram:
         for name in ("base", "max_bytes", "image_bytes", "tail_bytes"):
             require(getattr(self, name) % PAGE_BYTES == 0, f"ram.{name} must be a multiple of 4096")
         for hole in self.holes:
-            require(hole.address >= self.base + self.image_bytes, "a hole lies in the image")
+            require(hole.address >= self.image.end, "a hole lies in the image")
+
+    @property
+    def image(self) -> Region:
+        return Region(self.base, self.image_bytes)
 
 
 @dataclass(frozen=True)
@@ -132,7 +148,7 @@ def load_board(target: str) -> Board:
     folder = built_in.get(target.replace("_", "-"), Path(target))
     path = folder / "board.toml"
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _read_toml(path)
         version = table.pop("format_version", None)
         require(version == FORMAT_VERSION, f"format_version must be {FORMAT_VERSION}")
         return Board(folder.resolve(), decode(BoardSpec, table))
@@ -144,3 +160,17 @@ def load_board(target: str) -> Board:
         raise InputError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    """tomllib recurses into each bracket, and takes quadratic time over a dotted key."""
+    with path.open("rb") as file:
+        content = file.read(_MAX_TOML_BYTES + 1)
+    require(len(content) <= _MAX_TOML_BYTES, f"it is over {_MAX_TOML_BYTES >> 20} MiB")
+    text = content.decode("utf-8-sig")
+    bare = _STRING_OR_COMMENT.sub("", text)
+    brackets = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
+    keys = (key.count(".") + 1 for key in re.split(r"[=,\n]", bare))
+    depth = max(*brackets, *keys, 0)
+    require(depth <= _MAX_TOML_DEPTH, f"it is nested more than {_MAX_TOML_DEPTH} deep")
+    return tomllib.loads(text)

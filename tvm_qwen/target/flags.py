@@ -1,11 +1,11 @@
 """The compiler options for a board, in the dialects of zig, clang and GCC."""
 
 import re
-from dataclasses import dataclass
+from string import ascii_lowercase
 from typing import Literal
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.target.board import BoardSpec
+from tvm_qwen.target.cpu import Cpu
 
 Family = Literal["zig", "clang", "gcc"]
 
@@ -42,37 +42,23 @@ _DIALECT = {
 }
 _LETTER_ORDER = "mafdqcbvh"
 
+# Each lets the compiler change a result's bits. GCC also takes --name for -fname.
+_LOOSE_FLOATS = re.compile(
+    r"(-f|--)(fast-math|unsafe-math-optimizations|associative-math|reciprocal-math"
+    r"|finite-math-only|no-signed-zeros|no-honor-(nans|infinities|infinites)|approx-func"
+    r"|single-precision-constant|fp-contract=(?!off).*|fp-model=(?!strict).*"
+    r"|fp-eval-method=(?!source).*|denormal-fp-math(-f32)?=(?!ieee(,ieee)?$).*)"
+    r"|-Ofast|--optimize=fast|-mfpmath=(?!sse$).*|-m(recip(=(?!none).*)?|daz-ftz|reassociate)"
+    r"|-menable-(no-nans|no-infs|unsafe-fp-math)|--?enable-(unsafe|no-.*)-fp-math"
+    r"|-cl-(fast-relaxed-math|unsafe-math-optimizations|finite-math-only|mad-enable"
+    r"|no-signed-zeros|single-precision-constant|denorms-are-zero)"
+)
 
-@dataclass(frozen=True)
-class Cpu:
-    """A processor to compile for: a model that the compiler knows, if any, and features."""
 
-    model: str | None
-    features: tuple[str, ...]
-
-
-def resolve_cpu(board: BoardSpec, mcpu: str | None) -> Cpu:
-    """Applies --mcpu to a board: "+zba+zbb-c", "zba,zbb", "rv64gc_zba" or "sifive_u74+zbb"."""
-    if not mcpu:
-        return Cpu(None, board.features)
-    if not re.fullmatch(r"[+-]?[a-z]\w*((,?[+-]|,)[a-z]\w*)*", mcpu, re.ASCII):
-        raise InputError(f"--mcpu {mcpu}: give CPU features, such as +zba+zbb")
-    if board.isa == "host":
-        return Cpu(mcpu, ())
-    model, features = None, dict.fromkeys(board.features)
-    for sign, name in re.findall(r"([+-]?)(\w+)", mcpu.lower()):
-        if sign == "-":
-            features.pop(name, None)
-        elif name.startswith("rv64"):
-            letters, *named = name.removeprefix("rv64").replace("g", "imafd", 1).split("_")
-            features = dict.fromkeys([*letters.replace("i", ""), "zicsr", *named])
-        elif not sign and "_" in name:
-            model = name
-        else:
-            features[name] = None
-    if missing := [name for name in ("m", "a", "f", "d", "zicsr") if name not in features]:
-        raise InputError(f"--mcpu {mcpu}: the runtime needs {', '.join(missing)}")
-    return Cpu(model, tuple(features))
+def loosens_floats(option: str) -> bool:
+    """Whether a compiler's option gives up IEEE 754, alone or in a list such as -Wp,A,B."""
+    parts = option.split(",") if option.startswith("-W") else [option.removeprefix("-Xclang=")]
+    return any(map(_LOOSE_FLOATS.fullmatch, parts))
 
 
 def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
@@ -88,8 +74,13 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
     flags += [*([] if family == "gcc" else ["-Xclang"]), "-fstack-clash-protection"]
     if family == "zig":
         mcpu = "+".join([cpu.model or "generic_rv64", *cpu.features])
+        mcpu = "-".join([mcpu, *cpu.removed])
         return ["-target", "riscv64-freestanding-none", f"-mcpu={mcpu}", *flags]
-    letters = "".join(letter for letter in _LETTER_ORDER if letter in cpu.features)
+    # Here -march alone decides the extensions, and a core only the tuning.
+    if cpu.model and cpu.model not in ("generic_rv64", "baseline_rv64"):
+        flags.append(f"-mtune={cpu.model.replace('_', '-')}")
+    singles = {name for name in cpu.features if len(name) == 1} - {"i"}
+    letters = "".join(sorted(singles, key=(_LETTER_ORDER + ascii_lowercase).index))
     named = sorted((f for f in cpu.features if len(f) > 1), key=lambda f: (f[:2] != "zi", f))
     march = "-march=" + "_".join([f"rv64i{letters}", *named])
     return [*(["--target=riscv64-unknown-elf"] if family == "clang" else []), march, *flags]

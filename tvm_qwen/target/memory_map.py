@@ -1,11 +1,12 @@
 """Lays out a guest's RAM at compile time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from tvm_qwen.errors import InputError
-from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Region
+from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Ram, Region
+from tvm_qwen.target.device_tree import PLACEMENTS, Placement, fixed_trees
 from tvm_qwen.target.schema import require
 
 WEIGHT_ALIGNMENT = 64
@@ -13,6 +14,7 @@ BUNDLE_HEADER_BYTES = 64
 _MONITOR_BYTES = 256 * 1024
 _RUNTIME_STACK_BYTES = 64 * 1024
 _GUARD_BYTES = 64 * 1024
+_HUGE_PAGE_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class MemoryMap:
     def __post_init__(self) -> None:
         require(1 <= self.harts <= MAX_HARTS, f"harts must be from 1 to {MAX_HARTS}")
         require(self.monitor.size >= PAGE_BYTES, "the monitor region is too small")
+        require(len(self.weight_offsets) == len(self.weight_sizes), "a weight lacks its size")
         ordered = sorted(self.regions.items(), key=lambda item: (item[1].address, item[1].size))
         for name, region in ordered:
             inside = self.ram.address <= region.address and region.end <= self.ram.end
@@ -59,6 +62,15 @@ class MemoryMap:
             sum(r.size for r in self.regions.values()) - self.weights.size + sum(self.weight_sizes)
         )
 
+    def under_device_tree(self, placement: Placement) -> str | None:
+        """The region that such a QEMU would write over, if any. A gap between weights is none."""
+        tree, start = placement.tree(self.ram), self.weights.address
+        parts = [(name, region) for name, region in self.regions.items() if name != "weights"]
+        parts.append(("weights", Region(start, BUNDLE_HEADER_BYTES)))
+        for offset, size in zip(self.weight_offsets, self.weight_sizes, strict=True):
+            parts.append(("weights", Region(start + offset, size)))
+        return next((name for name, region in parts if region.overlaps(tree)), None)
+
 
 def plan_memory(
     board: Board,
@@ -69,11 +81,48 @@ def plan_memory(
     workspace_bytes: int,
     kernel_stack_bytes: int,
 ) -> MemoryMap:
-    """Places the weights and then the arenas. The weights' offsets depend on their sizes alone."""
+    """Places the weights and then the arenas, clear of QEMU's device tree if QEMU may run them."""
     ram = board.spec.ram
     harts = board.resolve_harts(harts)
-    image = Region(ram.base, ram.image_bytes)
-    space = _FreeSpace(image.end, ram.holes)
+    sizes = (weight_sizes, io_bytes, state_bytes, workspace_bytes, kernel_stack_bytes)
+    if board.spec.qemu:
+        holes = (*ram.holes, *(t for t in fixed_trees(ram.base) if t.address >= ram.image.end))
+        roomy = _lay_out(replace(ram, holes=holes), harts, *sizes)
+        if clear := _clear_of_device_trees(roomy, ram.max_bytes):
+            return clear
+    # No model is turned away for an emulator's sake. A QEMU that would write over it refuses it.
+    plan = _lay_out(ram, harts, *sizes)
+    if plan.ram.size > ram.max_bytes:
+        raise InputError(
+            f"the model needs {_mib(plan.ram.size)} of RAM (weights {_mib(sum(weight_sizes))}, "
+            f"inputs and outputs {_mib(io_bytes)}, state {_mib(state_bytes)}, workspace "
+            f"{_mib(workspace_bytes)}), but {board.name} has at most {_mib(ram.max_bytes)}; "
+            "try smaller shapes, a lower --max-length or --numerics int8"
+        )
+    return plan
+
+
+def _clear_of_device_trees(plan: MemoryMap, max_bytes: int) -> MemoryMap | None:
+    """Adds unused RAM at the end, until every version's tree falls where nothing lies."""
+    least = _round_up(plan.ram.size, _HUGE_PAGE_BYTES)
+    most = min(least + max(p.alignment for p in PLACEMENTS), max_bytes)
+    for size in range(least, most + 1, _HUGE_PAGE_BYTES):
+        longer = replace(plan, ram=Region(plan.ram.address, size))
+        if not any(map(longer.under_device_tree, PLACEMENTS)):
+            return longer
+    return None
+
+
+def _lay_out(
+    ram: Ram,
+    harts: int,
+    weight_sizes: Sequence[int],
+    io_bytes: int,
+    state_bytes: int,
+    workspace_bytes: int,
+    kernel_stack_bytes: int,
+) -> MemoryMap:
+    space = _FreeSpace(ram.image.end, ram.holes)
 
     header = space.take(BUNDLE_HEADER_BYTES, PAGE_BYTES)
     space.abandon_below(header.end)
@@ -96,17 +145,10 @@ def plan_memory(
     }
     used = max(region.end for region in arenas.values()) + PAGE_BYTES - ram.base
     ram_bytes = _round_up(used, ram.tail_bytes or PAGE_BYTES) + ram.tail_bytes
-    if ram_bytes > ram.max_bytes:
-        raise InputError(
-            f"the model needs {_mib(ram_bytes)} of RAM (weights {_mib(sum(weight_sizes))}, "
-            f"inputs and outputs {_mib(io_bytes)}, state {_mib(state_bytes)}, workspace "
-            f"{_mib(workspace_bytes)}), but {board.name} has at most {_mib(ram.max_bytes)}; "
-            "try smaller shapes, a lower --max-length or --numerics int8"
-        )
     return MemoryMap(
         harts=harts,
         ram=Region(ram.base, ram_bytes),
-        image=image,
+        image=ram.image,
         weights=Region(header.address, weights_end - header.address),
         guard_bytes=guard_bytes,
         weight_offsets=tuple(region.address - header.address for region in weights),

@@ -15,7 +15,8 @@ import xxhash
 from tvm_qwen import resources, user_cache
 from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.target.board import Board
-from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, resolve_cpu
+from tvm_qwen.target.cpu import RUNTIME_FEATURES, Cpu, resolve_cpu
+from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, loosens_floats
 from tvm_qwen.target.process import describe_exit, supervised
 from tvm_qwen.whole_file import whole_file
 
@@ -23,6 +24,7 @@ from tvm_qwen.whole_file import whole_file
 Tree = Mapping[str, bytes]
 
 _ERROR_LINES = 30
+_ARITHMETIC_CHECK = "crt_runtime/arithmetic.c"
 
 
 def runtime_tree(board: Board) -> Tree:
@@ -63,6 +65,8 @@ class Toolchain:
             word for word in banner.split() if "/" not in word
         )
         self._flags = [*compile_flags(self._family, board.spec, self.cpu), *own_flags]
+        if mcpu or not {*board.spec.features} <= {*RUNTIME_FEATURES, "c"}:
+            self._check_cpu(mcpu)
 
     def assembly(self, source: Path) -> str:
         """What the compiler makes of one C file, which may include the files beside it."""
@@ -85,9 +89,42 @@ class Toolchain:
             self._run([*self._flags, *objects, *after, "-o", "model.elf"], scratch)
             return (scratch / "model.elf").read_bytes()
 
+    def _check_cpu(self, mcpu: str | None) -> None:
+        """Names the core or feature that the compiler refuses, where it would list all it knows."""
+        least = () if self.board.isa == "host" else RUNTIME_FEATURES
+        if self._accepts(self.cpu) or not self._accepts(Cpu(None, least)):
+            return
+        model, compiler = self.cpu.model, self._family
+        if model and not self._accepts(Cpu(model, least)):
+            raise InputError(f"--mcpu {mcpu}: {compiler} knows no such core for {self.board.isa}")
+        # One more at a time, the letters first, since an extension may need an earlier one.
+        names = sorted(
+            {*self.cpu.features, *self.cpu.removed} - {*least}, key=lambda n: (len(n) > 1, n)
+        )
+        for count, name in enumerate(names, 1):
+            if not self._accepts(Cpu(None, (*least, *names[:count]))):
+                listed = name in self.board.spec.features
+                source = self.board.folder / "board.toml" if listed else f"--mcpu {mcpu}"
+                raise InputError(
+                    f"{source}: the feature {name!r} is unknown to {compiler}, or does not fit "
+                    "the others"
+                )
+
+    def _accepts(self, cpu: Cpu) -> bool:
+        flags = compile_flags(self._family, self.board.spec, cpu)
+        with _scratch_folder() as scratch:
+            write_tree(scratch, {"empty.c": b""})
+            try:
+                self._run([*flags, "-c", "empty.c", "-o", "empty.o"], scratch)
+            except TvmQwenError:
+                return False
+        return True
+
     def _runtime_objects(self, tree: Tree, scratch: Path) -> list[str]:
         """Compiles the runtime once for each compiler, board and text, where a cache can be had."""
-        key = xxhash.xxh3_128_hexdigest(repr((self.version, self._flags, tree)).encode())
+        # Built every time, since it shows the options that a wrapper or a response file hides.
+        check = (scratch / self._compile(_ARITHMETIC_CHECK, scratch)).read_bytes()
+        key = xxhash.xxh3_128_hexdigest(repr((self.version, self._flags, tree, check)).encode())
         objects = []
         for name in _units(tree):
             cached = user_cache.part("runtime") / key / f"{name}.o"
@@ -151,7 +188,13 @@ def _split_command(cc: str) -> tuple[list[str], list[str]]:
         first, *rest = shlex.split(cc)
     except ValueError:
         raise InputError(f"--cc {cc!r} is not a command line") from None
+    if loose := next(filter(loosens_floats, rest), None):
+        raise InputError(
+            f"--cc: {loose} loosens floating point, and would change the results; leave it out"
+        )
     program = shutil.which(first)
+    if program is None and [first, *rest[:1]] == ["zig", "cc"]:
+        return _bundled_zig(), rest[1:]
     if program is None:
         raise InputError(f"--cc: {first} was not found; install it, or leave out --cc to use zig")
     if "cc" in rest:

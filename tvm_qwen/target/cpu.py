@@ -1,0 +1,60 @@
+"""The processor to compile for: a board's features, as --mcpu changes them."""
+
+import re
+from dataclasses import dataclass
+
+from tvm_qwen.errors import InputError
+from tvm_qwen.target.board import BoardSpec
+
+RUNTIME_FEATURES = ("m", "a", "f", "d", "zicsr")
+
+# Tells what "-" takes away from a core, as in sifive-x280-zfh, from the rest of the core's name.
+_EXTENSION = r"(?:[a-z]|z[a-z0-9]+|x[a-z]{2}[a-z0-9]*|s[dhmsuv][a-z0-9]+)\b"
+_HYPHENATED_CORE = re.compile(rf"(?!rv64|z|[a-z]\b)[a-z][a-z0-9]*(?:-(?!{_EXTENSION})\w+)+")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor to compile for: a model that the compiler knows, if any, and features."""
+
+    model: str | None
+    features: tuple[str, ...]
+    # What to take from the model.
+    removed: tuple[str, ...] = ()
+
+
+def resolve_cpu(board: BoardSpec, mcpu: str | None) -> Cpu:
+    """Applies --mcpu to a board: "+zba+zbb-c", "zba,zbb", "rv64gc_zba" or "sifive-u74+zbb"."""
+    if not mcpu:
+        return Cpu(None, board.features)
+    if not re.fullmatch(r"[+-]?[a-z]\w*((,?[+-]|,)\w+)*", mcpu, re.ASCII | re.IGNORECASE):
+        raise InputError(f"--mcpu {mcpu}: give CPU features, such as +zba+zbb, or a core")
+    if board.isa == "host":
+        return Cpu(mcpu, ())
+    text = mcpu.lower()
+    if text.startswith("rv32"):
+        raise InputError(f"--mcpu {mcpu}: {board.name} is a 64-bit board")
+    if core := _HYPHENATED_CORE.match(text):
+        text = core[0].replace("-", "_") + text[core.end() :]
+    model, features, removed = None, dict.fromkeys(board.features), []
+    for sign, name in re.findall(r"([+-]?)(\w+)", text):
+        if sign == "-":
+            if model or name not in features:
+                removed.append(name)
+            features.pop(name, None)
+        elif name.startswith("rv64"):
+            features = dict.fromkeys(_isa_features(name))
+        elif not sign and "_" in name:
+            model = name
+        else:
+            features[name] = None
+    if missing := [name for name in RUNTIME_FEATURES if name not in features]:
+        raise InputError(f"--mcpu {mcpu}: the runtime needs {', '.join(missing)}")
+    return Cpu(model, tuple(features), tuple(name for name in removed if name not in features))
+
+
+def _isa_features(isa: str) -> list[str]:
+    """The extensions of "rv64gc_zba", of "rv64gczba" or of "rv64i2p1_m2p0_zba1p0"."""
+    words = re.findall(r"[sxz][a-z0-9]+|[a-z]", re.sub(r"\d+p\d+", "_", isa.removeprefix("rv64")))
+    letters = "".join(word for word in words if len(word) == 1).replace("g", "mafd")
+    return [*letters.replace("i", ""), "zicsr", *(word for word in words if len(word) > 1)]
