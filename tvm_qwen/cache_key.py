@@ -41,17 +41,21 @@ class CacheKey:
             for path in group.values()
         }
         of_model, *others = ({name: files[path][1] for name, path in g.items()} for g in groups)
+        compiler = {}
+        if options.cc:
+            compiler[Path(options.cc)] = Toolchain(board, options.cc, options.mcpu).version
         parts = (
             of_model if model.is_dir() else list(of_model.values()),
             others,
             options.to_json(),
-            options.cc and (options.cc, Toolchain(board, options.cc, options.mcpu).version),
+            compiler,
             [importlib.metadata.version(name) for name in ("apache-tvm", "ziglang", "numpy")],
         )
         folders = {folder: stamp(folder) for folder in (model, board.folder) if folder.is_dir()}
+        watched = {path: state for path, state in files.items() if not _may_be_log(path)}
         return cls(
             xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace")),
-            {path: state for path, state in files.items() if not _may_be_log(path)} | folders,
+            {**watched, **folders, **compiler},
         )
 
     def first_change(self, later: Self) -> Path | None:
