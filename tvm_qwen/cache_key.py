@@ -65,4 +65,9 @@ class CacheKey:
 
 def _may_be_log(path: Path) -> bool:
     """A text file that no compile reads may grow meanwhile, as with `2> log.txt`."""
-    return path.suffix == ".txt" and path.name != "merges.txt"
+    if path.suffix != ".txt":
+        return False
+
+    from tvm_qwen.frontend.checkpoint.checkpoint import OPTIONAL_FILES
+
+    return path.name not in OPTIONAL_FILES

@@ -12,7 +12,7 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hu
 from tqdm import tqdm
 
 from tvm_qwen.errors import InputError, TvmQwenError
-from tvm_qwen.frontend.checkpoint.checkpoint import TEXT_FILES
+from tvm_qwen.frontend.checkpoint.checkpoint import OPTIONAL_FILES
 from tvm_qwen.frontend.checkpoint.config import read_config
 from tvm_qwen.frontend.checkpoint.shards import INDEX_FILE, WHOLE_FILE, shard_names
 from tvm_qwen.progress import Progress
@@ -20,12 +20,6 @@ from tvm_qwen.progress import Progress
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 # A repository that has a model has one of these.
 _MAIN_FILES = ("config.json", *_ONNX_FILES)
-_OPTIONAL_FILES = {
-    "generation_config.json",
-    *TEXT_FILES,
-    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("adapter_config.json", "adapter_model.safetensors"),
-}
 
 
 class HubUnavailableError(TvmQwenError):
@@ -88,7 +82,7 @@ class _Snapshot:
             raise InputError(_has_no_model(self.repo))
         read_config(config)  # refuses before gigabytes are fetched
         # The weights come last, so a cache that has them has the rest too.
-        for name in sorted(_OPTIONAL_FILES):
+        for name in OPTIONAL_FILES:
             self.fetch(name)
         if self.fetch(WHOLE_FILE):
             return self.folder
