@@ -18,6 +18,8 @@ INT8_GROUP = 64
 INT8_BIAS = 128
 INT8_WEIGHT_LIMIT = 127
 INT8_ACTIVATION_BITS = 18
+# A weight times its group's scale is a number of this many bits.
+INT8_SCALED_BITS = 22
 INT8_WEIGHT_LINES = INT8_GROUP // 4
 
 

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tvm_qwen.errors import InputError
+from tvm_qwen.ir.balance import by_largest, by_typical
 from tvm_qwen.ir.function import Function, Node, Var
 from tvm_qwen.ir.graph import Graph, rewrite, shape_of
 from tvm_qwen.ir.ops.elementwise import SUBTRACT
@@ -21,13 +20,7 @@ from tvm_qwen.ir.shapes import Dim, at_rows, broadcast_shapes, size
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.progress import Progress
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, Numerics
-from tvm_qwen.schedules.tiles.tile import INT8_ACTIVATION_BITS, Product
-
-# A weight's features are balanced once their largest values lie this many powers of two apart.
-# Short of that, MatMuls with one left operand can share its conversion.
-_BALANCE_SPREAD = 6
-# An int8 weight times its group's scale is a number of this many bits.
-_INT8_SCALED_BITS = 22
+from tvm_qwen.schedules.tiles.tile import INT8_ACTIVATION_BITS, INT8_SCALED_BITS, Product
 
 
 @dataclass(frozen=True)
@@ -158,11 +151,11 @@ class _Lowering:
         pack = Pack(panel, product.lhs_lines(shape_of(vectors)[-1]), product.rhs_cell)
         if product.is_float:
             return _Rhs(graph.apply(pack, vectors))
-        balance = None if role == "scores" else self._balance(graph, matrix, role)
+        balance = None if role == "scores" else self._balance(graph, matrix, role, product)
         zero = graph.constant([[0]], "int32")
         unbalance = [] if balance is None else [graph.apply(SUBTRACT, zero, balance)]
         if product is Product.INT8:
-            shift = _largest_under(graph, _INT8_SCALED_BITS, vectors, *unbalance)
+            shift = _largest_under(graph, INT8_SCALED_BITS, vectors, *unbalance)
             return _Rhs(graph.apply(PackInt8(panel), vectors, shift, *unbalance), shift, balance)
         if role == "mixing":
             shift = graph.constant([[BITS]], "int32")
@@ -170,18 +163,19 @@ class _Lowering:
             shift = graph.apply(RowShift("euclidean"), vectors, *unbalance)
         return _Rhs(graph.apply(pack, vectors, shift, *unbalance), shift, balance)
 
-    def _balance(self, graph: Graph, matrix: Var, role: Role) -> Var | None:
-        """For each feature, the exponent of its largest value in `matrix`, where that matters."""
-        shifts = graph.apply(RowShift("largest"), matrix)
-        balance = graph.transpose(graph.apply(SUBTRACT, graph.constant(BITS, "int32"), shifts))
+    def _balance(self, graph: Graph, matrix: Var, role: Role, product: Product) -> Var | None:
+        """For each feature, the exponent of its size in `matrix`, where that matters."""
         if role == "mixing" or not graph.is_constant(matrix):
-            return balance
+            shifts = graph.apply(RowShift("largest"), matrix)
+            return graph.transpose(graph.apply(SUBTRACT, graph.constant(BITS, "int32"), shifts))
         name = graph.name_of(matrix)
         if name not in self._balances:
             self._progress.advance("Reading weights", len(self._balances) + 1, len(self._packed))
-            exponents = graph.value(balance)
-            is_even = np.ptp(exponents, axis=-1).max() <= _BALANCE_SPREAD
-            self._balances[name] = None if is_even else exponents
+            measure = by_typical if product is Product.INT8 else by_largest
+            try:
+                self._balances[name] = measure(graph.value(matrix))
+            except ValueError as error:
+                raise InputError(f"{graph.origin}: {error}") from None
         uneven = self._balances[name]
         return None if uneven is None else graph.constant(uneven)
 

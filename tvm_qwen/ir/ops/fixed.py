@@ -31,7 +31,7 @@ def chunks(x: Array, multiple: int = 1) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, x.shape[-2], step))
 
 
-def _exponents(x: Array) -> Array:
+def exponents(x: Array) -> Array:
     """The least e for which |x| < 2^e, but -125 for every subnormal."""
     if not np.isfinite(x).all():
         raise ValueError("a constant with a non-finite value enters this MatMul")
@@ -77,17 +77,17 @@ class RowShift(Operator, name="tq.row_shift"):
     def fold(self, x: Array, *balance: Array) -> Array:
         if self.norm == "largest" and not balance:
             # Often asked of a transposed view, which chunks would walk against the grain.
-            return BITS - _exponents(np.maximum(x.max(axis=-1), -x.min(axis=-1)))[..., None]
+            return BITS - exponents(np.maximum(x.max(axis=-1), -x.min(axis=-1)))[..., None]
         parts = [self._fold_rows(x[..., rows, :], *balance) for rows in chunks(x)]
         return np.concatenate(parts, axis=-2)
 
     def _fold_rows(self, x: Array, balance: Array | None = None) -> Array:
         sizes = np.abs(x)
         if balance is None:
-            top = _exponents(sizes.max(axis=-1, keepdims=True))
+            top = exponents(sizes.max(axis=-1, keepdims=True))
             shifts = _NORM_BITS - top
         else:
-            each = np.where(x == 0, ZERO_EXPONENT, _exponents(x) + balance)
+            each = np.where(x == 0, ZERO_EXPONENT, exponents(x) + balance)
             top = np.maximum(each.max(axis=-1, keepdims=True), ZERO_EXPONENT)
             shifts = _NORM_BITS - top + balance
         if self.norm == "largest":
