@@ -10,6 +10,9 @@ from typing import Literal, NamedTuple
 from tvm_qwen.schedules.tiles.tile import Product
 
 Numerics = Literal["fixed", "fp32", "fp32-seq", "int8"]
+# Raised when a mode comes to round differently, so that `validate` can follow an older package.
+# Version 1 balanced `int8` weights as it does `fixed` ones.
+NUMERICS_VERSION = 2
 
 # Work below which a task is not worth claiming, nor a sleeping hart worth waking.
 TASK_MACS = 1 << 18

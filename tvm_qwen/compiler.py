@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+from tvm_qwen.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.codegen.image import build_package
 from tvm_qwen.codegen.kernel_c import KernelSource, kernel_source
 from tvm_qwen.codegen.sources import generate_sources
@@ -21,7 +22,7 @@ from tvm_qwen.package.staging import check_destination
 from tvm_qwen.passes.call_list import CallList
 from tvm_qwen.passes.pipeline import run_passes
 from tvm_qwen.progress import SILENT, Progress
-from tvm_qwen.schedules.choices import Chooser, Overridden
+from tvm_qwen.schedules.choices import NUMERICS_VERSION, Chooser, Overridden
 from tvm_qwen.target.board import Board, load_board
 from tvm_qwen.target.memory_map import MemoryMap, plan_memory
 from tvm_qwen.target.toolchain import Toolchain, write_tree
@@ -126,6 +127,8 @@ def build(
         dumps |= {name: text for name, text in sources.items() if not name.endswith(".S")}
     if "asm" in options.dump_code:
         dumps |= _assembly(sources, toolchain)
+    files = {**blueprint.model.files, DEFINITIONS: encode_definitions(calls, offsets)}
+    files |= {f"dump/{name}": text.encode() for name, text in dumps.items()}
     package = build_package(
         output,
         program=blueprint.program,
@@ -134,8 +137,8 @@ def build(
         memory_map=memory_map,
         toolchain=toolchain,
         options=options.to_json() | {"harts": memory_map.harts},
-        extras=blueprint.model.extras,
-        files={**blueprint.model.files, **{f"dump/{n}": t.encode() for n, t in dumps.items()}},
+        extras={**blueprint.model.extras, "numerics_version": NUMERICS_VERSION},
+        files=files,
         progress=progress,
     )
     recorded = sum(kernel.recorded for kernel in calls.kernels)

@@ -64,9 +64,14 @@ def withdraw_report(words: list[str]) -> None:
 
 def show(result: Validation, console: Console) -> None:
     """The verdict comes last, where a long table cannot push it off the screen."""
-    nodes = summary.node_table(summary.worst_by_layer(result.nodes or ()))
-    for header, rows in (nodes, summary.output_table(result)):
-        if rows:
+    if result.nodes:
+        header, rows = summary.node_table(summary.worst_by_layer(result.nodes))
+        console.table(rows, header)
+        console.print()
+    for question, outputs in summary.questions(result).items():
+        if outputs:
+            header, rows = summary.output_table(outputs)
+            console.print(question)
             console.table(rows, header)
             console.print()
     for line in (*summary.remarks(result), f"{result.verdict}: {summary.reason(result)}"):

@@ -25,6 +25,13 @@ def in_memory(array: Array) -> Weight:
     return Weight(name, array.shape, str(array.dtype), lambda: array)
 
 
+def evaluate(operator: Operator, operands: Sequence[Array]) -> Array:
+    """One call in NumPy. Raises ValueError on operands that the guest would stop on."""
+    shape, dtype = operator.type(*(TensorType(x.shape, str(x.dtype)) for x in operands))
+    with np.errstate(all="ignore"):
+        return np.asarray(operator.fold(*operands), dtype).reshape(shape)
+
+
 def fold(
     operator: Operator, operands: Sequence[Weight], result: TensorType, origin: Origin
 ) -> Weight:
@@ -33,8 +40,7 @@ def fold(
     def load() -> Array:
         arrays = [operand.load() for operand in operands]
         try:
-            with np.errstate(all="ignore"):
-                return np.asarray(operator.fold(*arrays), result.dtype).reshape(result.shape)
+            return evaluate(operator, arrays)
         except ValueError as error:
             raise InputError(f"{origin}: {error}") from None
 

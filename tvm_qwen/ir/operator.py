@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 import tvm_ffi
 from tvm import ir
 
@@ -13,6 +14,9 @@ from tvm_qwen.ir.kernel import Element, Operand, block
 from tvm_qwen.ir.shapes import Expr, Index, TensorType
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.schedules.tiles.tile import Tile
+
+# The runtime's functions of a real number are this near to the exact value.
+_FEW_ROUNDINGS = 2.0**-20
 
 
 class Kind(enum.IntEnum):
@@ -84,6 +88,12 @@ class Operator:
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
         """For Kind.OPAQUE, in place of `element`: emits the body of the kernel."""
         raise NotImplementedError
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        """How far a kernel's elements may lie from `fold`'s `result`. None is not at all."""
+        if self.kind is Kind.VIEW or result.dtype != np.float32:
+            return None
+        return np.asarray(np.abs(result) * _FEW_ROUNDINGS + np.finfo(np.float32).tiny)
 
     @property
     def tiles(self) -> tuple[Tile, ...]:

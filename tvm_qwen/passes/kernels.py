@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from tvm import s_tir
+from tvm import relax, s_tir
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
@@ -26,6 +26,8 @@ class Kernel:
 
     name: str
     function: Expr
+    # What it computes, as a Relax function of the same buffers.
+    definition: Expr
     tiles: tuple[Tile, ...]
     in_place: bool
     # Whether a tuning record chose its schedule.
@@ -51,10 +53,10 @@ class KernelLibrary:
 
     def _make(self, function: Function, group: Group) -> Kernel:
         name = f"{_label(function, group)}_{len(self._kernels)}"
-        unscheduled = _tensor_ir(function, group, name)
+        unscheduled, definition = _tensor_ir(function, group, name), _relax(function, group)
         operator, arguments = function.nodes[group.lead] if group.members else (None, ())
         if operator and operator.kind is Kind.OPAQUE:
-            return Kernel(name, unscheduled, operator.tiles, operator.in_place, recorded=False)
+            return Kernel(name, unscheduled, definition, operator.tiles, operator.in_place, False)
 
         sch = s_tir.Schedule(unscheduled)
         extents = at_rows(shape_of(group.lead), function.max_rows)
@@ -73,7 +75,7 @@ class KernelLibrary:
         else:
             rules.by_elements(sch, extents)
         tiles = operator.tiles if operator else ()
-        return Kernel(name, sch.mod["main"], tiles, in_place=False, recorded=recorded)
+        return Kernel(name, sch.mod["main"], definition, tiles, in_place=False, recorded=recorded)
 
 
 def _structure(function: Function, group: Group) -> Hashable:
@@ -95,6 +97,15 @@ def _label(function: Function, group: Group) -> str:
     if group.anchor is not None:
         labels.insert(0, function.nodes[group.anchor].operator.label)
     return "_".join(labels) or "copy"
+
+
+def _relax(function: Function, group: Group) -> Expr:
+    steps = [
+        relax.VarBinding(var, relax.const(function.weights[var].load())) for var in group.scalars
+    ]
+    steps += [relax.VarBinding(var, function.calls[var]) for var in group.members]
+    body = relax.SeqExpr([relax.DataflowBlock(steps)], group.root)
+    return relax.Function(list(group.buffers), body, group.root.ty)
 
 
 def _tensor_ir(function: Function, group: Group, name: str) -> Expr:

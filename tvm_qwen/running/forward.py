@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from tvm_qwen.generation.logits import logits
 from tvm_qwen.ir.weight import Array
@@ -23,10 +24,13 @@ class EntryRun:
 class RecordingGuest(Guest):
     """Keeps what each call cost, whoever makes it, and can profile or pause in all of them."""
 
-    runs: list[EntryRun]
     profiling = False
     # Gets the entry, its rows, and the index of the call that has just ended.
     watcher: Callable[[Entry, int, int], None] | None = None
+
+    @cached_property
+    def runs(self) -> list[EntryRun]:
+        return []
 
     def call(
         self,
@@ -51,7 +55,7 @@ class RecordingGuest(Guest):
         self, inputs: Mapping[str, Array], progress: Progress
     ) -> Iterator[tuple[str, Array]]:
         """Yields each output by name: whole, or for a checkpoint as [rows, vocab] pieces."""
-        self.runs = []
+        self.runs.clear()
         if is_language_model(self.package.extras):
             ids, done = inputs[TOKEN_IDS][0].tolist(), 0
             for piece in logits(self, ids):

@@ -1,7 +1,9 @@
 """The NumPy forward pass, as the reference for a checkpoint's package."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +15,9 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.progress import Progress
 from tvm_qwen.running.signature import LOGITS, TOKEN_IDS
 from tvm_qwen.validation.numpy_model import NumpyModel
-from tvm_qwen.validation.reference import RUNNING, Keep
+from tvm_qwen.validation.reference import RUNNING, Expected, Keep, Routes
+from tvm_qwen.validation.rounding import Matrix, Rounding
+from tvm_qwen.validation.trial import POSITIONS, SEQUENCES
 
 
 class CheckpointReference:
@@ -22,6 +26,8 @@ class CheckpointReference:
 
     def __init__(self, folder: Path, package: Package, progress: Progress) -> None:
         self._checkpoint, self._progress = Checkpoint.open(folder, progress), progress
+        self._rounding: Rounding = Matrix
+        self.routes: Routes = {}
         ours, theirs = LanguageModel.of(package).vocab_size, self._checkpoint.config.vocab_size
         if ours != theirs:
             raise InputError(
@@ -29,16 +35,28 @@ class CheckpointReference:
                 "give the model that it was compiled from"
             )
 
-    def outputs(self, inputs: Mapping[str, Array]) -> Callable[[str, slice], Array]:
+    @property
+    def not_run(self) -> list[str]:
+        moe = self._checkpoint.config.moe
+        experts = np.arange(moe.experts if moe else 0)
+        idle = {path: np.setdiff1d(experts, chosen) for path, chosen in self.routes.items()}
+        return [f"{path}.experts.{n}" for path, numbers in idle.items() for n in numbers]
+
+    def variant(self, rounding: Rounding, routes: Routes) -> Self:
+        other = copy.copy(self)
+        other._rounding, other.routes = rounding, routes
+        return other
+
+    def outputs(self, inputs: Mapping[str, Array]) -> Expected:
         layers = [f"model.layers.{index}" for index in range(len(self._checkpoint.config.layers))]
 
         def observe(name: str, value: Array) -> None:
             if name in layers:
                 self._progress.advance(RUNNING, layers.index(name), len(layers), name)
 
-        model = NumpyModel(self._checkpoint, observe)
-        hidden = model.hidden_states(inputs[TOKEN_IDS][0])
-        return lambda _, positions: model.logits(hidden[positions])
+        model = NumpyModel(self._checkpoint, observe, self._rounding, self.routes)
+        hidden, self.routes = _hidden_states(model, inputs), model.routes
+        return lambda _, rows: model.logits(hidden[rows])
 
     def intermediates(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], keep: Keep
@@ -47,8 +65,13 @@ class CheckpointReference:
             if name in sizes:
                 keep(name, value.astype(np.float32, copy=False))
 
-        NumpyModel(self._checkpoint, observe).forward(inputs[TOKEN_IDS][0])
+        model = NumpyModel(self._checkpoint, observe, self._rounding, self.routes)
+        model.logits(_hidden_states(model, inputs))
         yield len(sizes)
 
     def index_bound(self, input_name: str) -> int | None:
         return self._checkpoint.config.vocab_size
+
+
+def _hidden_states(model: NumpyModel, inputs: Mapping[str, Array]) -> Array:
+    return model.hidden_states(inputs[TOKEN_IDS][0], inputs[POSITIONS], inputs[SEQUENCES])

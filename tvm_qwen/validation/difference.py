@@ -17,7 +17,6 @@ class Block:
     rows: slice
     actual: Array
     expected: Array
-    # 0 between equal infinities, and infinite where either side is NaN.
     error: Array
     # The reference's magnitudes, with 0 for those that are not finite.
     size: Array
@@ -32,13 +31,17 @@ def blocks(actual: Array, expected: Array) -> Iterator[Block]:
     for start in range(0, len(actual), step):
         rows = slice(start, start + step)
         ours, theirs = actual[rows].astype(np.float64), expected[rows].astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            error = np.abs(ours - theirs)
-        if actual.dtype.kind != "f":  # float64 cannot tell neighbours beyond 2^53 apart
-            error = np.maximum(error, 1)
-        error[np.isnan(error)] = np.inf
-        error[actual[rows] == expected[rows]] = 0
+        error = errors(actual[rows], expected[rows])
         yield Block(rows, ours, theirs, error, np.where(np.isfinite(theirs), np.abs(theirs), 0))
+
+
+def errors(actual: Array, expected: Array) -> Array:
+    """In float64: 0 between equal infinities, and infinite where either side is NaN."""
+    with np.errstate(invalid="ignore"):
+        error = np.abs(np.subtract(actual, expected, dtype=np.float64))
+    if actual.dtype.kind != "f":  # float64 cannot tell neighbours beyond 2^53 apart
+        error = np.maximum(error, 1)
+    return np.where(actual == expected, 0, np.where(np.isnan(error), np.inf, error))
 
 
 def rounding(dtype: np.dtype[np.generic], size: Array) -> Array | float:

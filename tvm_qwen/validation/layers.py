@@ -1,108 +1,98 @@
 """Finds the node at which a wrong number began.
 
-The package runs twice, pausing after every kernel. The first run is left alone, and shows each
-named value's total error. In the second, each is replaced by the reference's as soon as it has
-been compared, so every node starts from right inputs and shows only its own error. The difference
-between the two runs is what the node inherited.
+The package runs twice, pausing after every kernel. The first run is left alone: each kernel is
+held to its definition, and each named value shows its total error. In the second, each of those is
+replaced by the reference's as soon as it has been compared, so every node starts from right inputs
+and shows only its own error. The difference between the two runs is what the node inherited.
 """
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tvm_qwen.codegen.definitions import Definitions
 from tvm_qwen.ir.weight import Array
-from tvm_qwen.package.program import Call, Entry, Program, Tensor
+from tvm_qwen.package.program import Call, Entry, Tensor
 from tvm_qwen.progress import Progress
-from tvm_qwen.running.forward import RecordingGuest
+from tvm_qwen.runner.guest import Guest
 from tvm_qwen.validation.difference import Block, blocks, rounding
+from tvm_qwen.validation.kernels import KernelComparison
+from tvm_qwen.validation.node_check import NodeCheck
 from tvm_qwen.validation.padding import HIDDEN, Padding
-from tvm_qwen.validation.reference import Reference
+from tvm_qwen.validation.reference import Computation
 from tvm_qwen.validation.spool import Spool
 from tvm_qwen.validation.tolerance import Tolerance
+from tvm_qwen.validation.trial import Trial
 
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})(?:\.|$)")
-
-
-@dataclass
-class NodeCheck:
-    """One named value of the model, and the node whose kernel stores it. Errors are maxima."""
-
-    node: str
-    module: str | None
-    layer: int | None
-    kernel: str
-    value: str
-    # The nodes before it that store no named value, so that their errors count as its own.
-    includes: tuple[str, ...]
-    # The largest magnitude in the reference's value.
-    scale: float = 0.0
-    # Its own, with right inputs. These three leave out padded positions.
-    error: float = 0.0
-    inherited_error: float = 0.0
-    total_error: float = 0.0
-    # The total error at padded positions, if there are any.
-    padded_error: float | None = None
-    # The own error as a multiple of what is allowed. Above 1, the node departs.
-    excess: float = 0.0
-
-    @property
-    def departs(self) -> bool:
-        return self.excess > 1
+_NO_DEFINITIONS = "the check of each kernel, for which this package must be compiled again"
 
 
 class LayerComparison:
-    """`observe` watches the first run, and `correct` the second."""
+    """After `collect`, `observe` watches the first run, and `correct` the second."""
 
     def __init__(
-        self, guest: RecordingGuest, spool: Spool, padding: Padding, tolerance: Tolerance
+        self, guest: Guest, trial: Trial, spool: Spool, padding: Padding, tolerance: Tolerance
     ) -> None:
-        self._guest, self._spool = guest, spool
+        self._guest, self._trial, self._spool = guest, trial, spool
         self._padding, self._tolerance = padding, tolerance
         self._checks: dict[str, NodeCheck] = {}
-        # Rows of each value that the run has passed. A checkpoint gives them a chunk at a time.
-        self._rows_observed: Counter[str] = Counter()
-        self._rows_corrected: Counter[str] = Counter()
+        definitions = Definitions.of(guest.package)
+        self._kernels = definitions and KernelComparison(guest, definitions, trial.blocks)
+        self.not_run = [] if definitions else [_NO_DEFINITIONS]
         # Values that the reference lacks, or has in another shape.
         self.unmatched: dict[str, None] = {}
 
     @property
-    def checks(self) -> tuple[NodeCheck, ...]:
+    def nodes(self) -> tuple[NodeCheck, ...]:
         return tuple(self._checks.values())
 
+    @property
+    def kernels(self) -> tuple[NodeCheck, ...]:
+        return self._kernels.checks if self._kernels else ()
+
+    def collect(self, reference: Computation, progress: Progress) -> None:
+        """Spools the reference's value for each of the program's named results."""
+        calls = (call for entry in self._guest.package.program.entries for call in entry.calls)
+        sizes = {call.result.name: call.result.nbytes for call in calls if call.result}
+        stage = "Collecting the reference's values"
+        progress.advance(stage, 0, len(sizes))
+        for done in reference.intermediates(self._trial.inputs, sizes, self._spool.put):
+            progress.advance(stage, done, len(sizes))
+
     def observe(self, entry: Entry, rows: int, index: int) -> None:
-        if found := self._fetch(entry, rows, index, self._rows_observed):
-            tensor, start, actual, _ = found
-            self._spool.put((tensor.name, start), actual)
+        if self._kernels:
+            self._kernels.observe(entry, rows, index)
+        if tensor := self._matched(entry.calls[index]):
+            self._spool.put((tensor.name, self._trial.rows[0]), self._guest.read(tensor, rows))
 
     def correct(self, entry: Entry, rows: int, index: int) -> None:
-        if not (found := self._fetch(entry, rows, index, self._rows_corrected)):
+        call = entry.calls[index]
+        if not (tensor := self._matched(call)):
             return
-        tensor, start, own, read_expected = found
-        expected = read_expected()
-        if tensor.name not in self._checks:
-            self._checks[tensor.name] = _unmeasured(entry.calls, index, tensor.name)
-        free = self._spool.get((tensor.name, start))
-        self._measure(self._checks[tensor.name], own, free, expected)
+        own, expected = self._guest.read(tensor, rows), self._expected(tensor)
+        check = self._checks.setdefault(tensor.name, NodeCheck.of(entry, call))
+        before = check.excess
+        self._measure(check, own, self._spool.get((tensor.name, self._trial.rows[0])), expected)
+        if check.excess > before or check.entry == entry.name:
+            check.entry, check.kernel = entry.name, call.kernel
+            check.includes = _unnamed_before(entry.calls, index)
         # A value that is not finite would stop the run at the next MatMul.
         self._guest.write(tensor, np.where(np.isfinite(expected), expected, own))
 
-    def _fetch(
-        self, entry: Entry, rows: int, index: int, passed: Counter[str]
-    ) -> tuple[Tensor, int, Array, Callable[[], Array]] | None:
-        if (tensor := entry.calls[index].result) is None:
+    def _matched(self, call: Call) -> Tensor | None:
+        if (tensor := call.result) is None:
             return None
-        name, shape = tensor.name, self._spool.shape(tensor.name)
-        inner = slice(tensor.per_row, None)
+        shape, inner = self._spool.shape(tensor.name), slice(tensor.per_row, None)
         if shape is None or shape[inner] != tensor.shape[inner]:
-            self.unmatched[name] = None
+            self.unmatched[tensor.name] = None
             return None
-        start = passed[name] if tensor.per_row else 0
-        passed[name] += rows
-        part = slice(start, start + rows) if tensor.per_row else None
-        return tensor, start, self._guest.read(tensor, rows), lambda: self._spool.get(name, part)
+        return tensor
+
+    def _expected(self, tensor: Tensor) -> Array:
+        if not tensor.per_row:
+            return self._spool.get(tensor.name)
+        rows = self._trial.rows
+        return self._spool.get(tensor.name, slice(rows.min(), rows.max() + 1))[rows - rows.min()]
 
     def _measure(self, check: NodeCheck, own: Array, free: Array, expected: Array) -> None:
         padded = self._padding.rows(own.shape)
@@ -126,44 +116,12 @@ class LayerComparison:
                 check.padded_error = _largest(check.padded_error or 0.0, block.error[~real])
 
 
-def spool_reference(
-    reference: Reference,
-    program: Program,
-    inputs: Mapping[str, Array],
-    spool: Spool,
-    progress: Progress,
-) -> None:
-    """Puts the reference's value for each of the program's named results in `spool`."""
-    results = (call.result for entry in program.entries for call in entry.calls if call.result)
-    sizes = {tensor.name: tensor.nbytes for tensor in results}
-    stage = "Collecting the reference's values"
-    progress.advance(stage, 0, len(sizes))
-    for done in reference.intermediates(inputs, sizes, spool.put):
-        progress.advance(stage, done, len(sizes))
-
-
-def first_divergence(checks: Sequence[NodeCheck], outputs_fail: bool) -> NodeCheck | None:
-    """The first node that departs. If none does alone but an output fails, the nearest to it."""
-    if departed := next((check for check in checks if check.departs), None):
-        return departed
-    nearest = max(checks, key=lambda check: check.excess, default=None)
-    return nearest if outputs_fail and nearest and nearest.excess else None
-
-
-def _unmeasured(calls: Sequence[Call], index: int, value: str) -> NodeCheck:
-    call, start = calls[index], index
+def _unnamed_before(calls: Sequence[Call], index: int) -> tuple[str, ...]:
+    start = index
     while start and calls[start - 1].result is None:
         start -= 1
-    includes = dict.fromkeys(each.node for each in calls[start:index] if each.node != call.node)
-    layer = _LAYER.search(call.module)
-    return NodeCheck(
-        call.node,
-        call.module or None,
-        int(layer[1]) if layer else None,
-        call.kernel,
-        value,
-        tuple(includes),
-    )
+    nodes = dict.fromkeys(call.node for call in calls[start:index])
+    return tuple(node for node in nodes if node != calls[index].node)
 
 
 def _unmasked_size(values: Array) -> Array:

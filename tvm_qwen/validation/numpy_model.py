@@ -1,10 +1,11 @@
 """The reference for checkpoints: one plain forward pass, with no cache.
 
-It computes in float64, so that a difference from it is the other side's error, and holds one
-weight at a time. A test pins it to transformers' outputs.
+It computes in float64, so that a difference from it is the other side's error, and holds the head
+and one more weight at a time. A test pins it to transformers' outputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,27 +13,42 @@ from numpy.typing import ArrayLike
 from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.frontend.checkpoint.config import MoeConfig
 from tvm_qwen.ir.weight import Array
+from tvm_qwen.validation.rounding import Matrix, Rounding
 
 Observer = Callable[[str, Array], None]
 """Sees each module's output [positions, ...] under its path, such as model.layers.1.mlp.up_proj."""
 
-_ROWS_AT_ONCE = 8192  # of a weight widened to float64
+_EMBEDDING = "model.embed_tokens.weight"
 
 
 class NumpyModel:
-    def __init__(self, checkpoint: Checkpoint, observe: Observer | None = None) -> None:
+    """`routes` overrules the routers: by a mixture's path, the experts [positions, k] to use."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        observe: Observer | None = None,
+        rounding: Rounding = Matrix,
+        routes: Mapping[str, Array] | None = None,
+    ) -> None:
         self._checkpoint = checkpoint
         self._config = checkpoint.config
-        self._observe = observe
+        self._observe, self._rounding = observe, rounding
+        self.routes = dict(routes or {})
 
     def forward(self, ids: ArrayLike) -> Array:
-        """Float32 logits [n, vocab] of the ids [n]."""
-        return self.logits(self.hidden_states(ids))
+        """Float32 logits [n, vocab] of the ids [n] of one sequence."""
+        positions = np.arange(np.size(ids))
+        return self.logits(self.hidden_states(ids, positions, np.zeros_like(positions)))
 
-    def hidden_states(self, ids: ArrayLike) -> Array:
-        """What the head reads, [n, hidden]. `logits` can take it a few rows at a time."""
-        x = self._load("model.embed_tokens.weight")[np.asarray(ids)].astype(np.float64)
-        self._output("model.embed_tokens", x)
+    def hidden_states(self, ids: ArrayLike, positions: Array, sequences: Array) -> Array:
+        """What the head reads, [n, hidden], for the tokens of any sequences in any order."""
+        self._cos_sin = [t[positions, None] for t in self._config.rope.tables(positions.max() + 1)]
+        # [query, key]: how far back the key lies, and -1 in another sequence
+        self._age = np.where(sequences[:, None] == sequences, positions[:, None] - positions, -1)
+        table = self._head.vectors if self._config.tied else self._load(_EMBEDDING)
+        x = self._output("model.embed_tokens", table[np.asarray(ids)].astype(np.float64))
+        del table
         for index, layer in enumerate(self._config.layers):
             path = f"model.layers.{index}"
             normed = self._norm(f"{path}.input_layernorm", x)
@@ -47,8 +63,11 @@ class NumpyModel:
         return self._norm("model.norm", x)
 
     def logits(self, hidden_states: Array) -> Array:
-        head = self._load("model.embed_tokens.weight" if self._config.tied else "lm_head.weight")
-        return self._output("lm_head", _project(hidden_states, head, np.float32))
+        return self._output("lm_head", self._head.project(hidden_states, np.float32))
+
+    @cached_property
+    def _head(self) -> Matrix:
+        return self._rounding(self._load(_EMBEDDING if self._config.tied else "lm_head.weight"))
 
     def _attention(self, path: str, x: Array, window: int | None) -> Array:
         config, n = self._config, len(x)
@@ -57,11 +76,9 @@ class NumpyModel:
         )
         if config.qk_norm:
             q, k = self._norm(f"{path}.q_norm", q), self._norm(f"{path}.k_norm", k)
-        cos, sin = (table[:, None] for table in config.rope.tables(n))
-        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        q, k = _rotate(q, *self._cos_sin), _rotate(k, *self._cos_sin)
 
-        age = np.arange(n)[:, None] - np.arange(n)  # [query, key]
-        mask = np.where((age >= 0) & (age < (window or n)), 0, -np.inf)
+        mask = np.where((self._age >= 0) & (self._age < (window or n)), 0, -np.inf)
         mixed = np.empty_like(q)
         for head in range(config.heads):
             kv_head = head // (config.heads // config.kv_heads)
@@ -77,17 +94,19 @@ class NumpyModel:
         return self._output(path, self._linear(f"{path}.down_proj", gated))
 
     def _experts(self, path: str, x: Array, moe: MoeConfig) -> Array:
-        probabilities = _softmax(self._linear(f"{path}.gate", x))
-        chosen = np.argsort(-probabilities, kind="stable")[:, : moe.experts_per_token]  # [n, k]
+        router = Matrix(self._load(f"{path}.gate.weight"))  # which no mode rounds
+        probabilities = _softmax(self._output(f"{path}.gate", router.project(x)))
+        best = np.argsort(-probabilities, kind="stable")[:, : moe.experts_per_token]
+        chosen = self.routes.setdefault(path, np.sort(best))
         shares = np.take_along_axis(probabilities, chosen, axis=-1)
         if moe.norm_topk_prob:
             shares /= shares.sum(axis=-1, keepdims=True)
 
         def project(name: str, inputs: Array) -> Array:  # [n, k, in] to [n, k, out]
-            stacked = self._load(f"{path}.experts.{name}.weight")
-            outputs = np.empty((*chosen.shape, stacked.shape[1]))
+            stacked = self._rounding(self._load(f"{path}.experts.{name}.weight"))
+            outputs = np.empty((*chosen.shape, stacked.vectors.shape[1]))
             for expert in np.unique(chosen):
-                outputs[chosen == expert] = inputs[chosen == expert] @ stacked[expert].T
+                outputs[chosen == expert] = stacked.pick(expert).project(inputs[chosen == expert])
             return outputs
 
         copies = x[:, None].repeat(moe.experts_per_token, axis=1)
@@ -95,7 +114,7 @@ class NumpyModel:
         return self._output(path, (project("down_proj", inner) * shares[..., None]).sum(axis=1))
 
     def _linear(self, path: str, x: Array) -> Array:
-        y = _project(x, self._load(f"{path}.weight"))
+        y = self._rounding(self._load(f"{path}.weight")).project(x)
         if f"{path}.bias" in self._checkpoint.weights:
             y += self._load(f"{path}.bias")
         return self._output(path, y)
@@ -111,14 +130,6 @@ class NumpyModel:
         if self._observe:
             self._observe(path, value)
         return value
-
-
-def _project(x: Array, weight: Array, dtype: type = np.float64) -> Array:
-    y: Array = np.empty((len(x), len(weight)), dtype)
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        y[:, rows] = x @ weight[rows].astype(np.float64).T
-    return y
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:

@@ -4,7 +4,7 @@ It runs the graph as the compiler reads it: halves widened to float32, and MatMu
 quantised activations. Weights are fed as inputs mapped from their files, so none is copied.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +14,15 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from tvm_qwen.errors import InputError
+from tvm_qwen.frontend.onnx.importer import import_onnx
 from tvm_qwen.frontend.onnx.model import graphs, read_model
 from tvm_qwen.frontend.onnx.tensors import NIBBLES
+from tvm_qwen.ir.function import Function
 from tvm_qwen.ir.weight import Array, Weight
 from tvm_qwen.package.package import Package
-from tvm_qwen.validation.reference import Keep, ReferenceFailedError
+from tvm_qwen.validation.graph_reference import GraphReference
+from tvm_qwen.validation.reference import Computation, Expected, Keep, ReferenceFailedError, Routes
+from tvm_qwen.validation.rounding import Rounding
 
 _MICROSOFT = "com.microsoft"
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -36,6 +40,9 @@ class OnnxReference:
         self.name = f"ONNX Runtime {onnxruntime.__version__}"
         self._model = read_model(path)
         self.output_names = tuple(port.name for port in self._model.outputs)
+        self.routes: Routes = {}
+        self.not_run: list[str] = []
+        self._input_shapes = {t.name: t.shape for t in package.program.entries[0].inputs}
         self._check_inputs(package)
         self._proto = self._model.proto
         self._proto.ir_version = min(self._proto.ir_version, _MAX_IR_VERSION)
@@ -44,7 +51,10 @@ class OnnxReference:
             self._widen(graph)
         self._read_weights_transposed()
 
-    def outputs(self, inputs: Mapping[str, Array]) -> Callable[[str, slice], Array]:
+    def variant(self, rounding: Rounding, routes: Routes) -> Computation:
+        return GraphReference(self._imported, rounding)
+
+    def outputs(self, inputs: Mapping[str, Array]) -> Expected:
         values = self._run(inputs, self.output_names)
         return lambda name, _: values[name]
 
@@ -75,6 +85,13 @@ class OnnxReference:
         return min(bounds, default=None)
 
     @cached_property
+    def _imported(self) -> Function:
+        try:
+            return import_onnx(self._model.path, self._input_shapes)
+        except InputError as error:
+            raise ReferenceFailedError(str(error)) from None
+
+    @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """Inferred, since a tied embedding may be a view of another weight. 0 is unknown."""
         graph = onnx.shape_inference.infer_shapes(self._proto).graph
@@ -84,7 +101,7 @@ class OnnxReference:
         }
 
     def _check_inputs(self, package: Package) -> None:
-        ours = {tensor.name: tensor.shape for tensor in package.program.entries[0].inputs}
+        ours = self._input_shapes
         try:
             if {port.name for port in self._model.inputs} == ours.keys():
                 self._model.fix_shapes(ours)

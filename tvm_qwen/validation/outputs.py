@@ -31,6 +31,11 @@ class OutputCheck:
     top1_agreement: float | None = None
     # For logits: the mean divergence of our distributions from the reference's, in nats.
     mean_kl: float | None = None
+    # The largest divergence, and its row: for a single sequence, its position.
+    worst_kl: float | None = None
+    worst_kl_position: int | None = None
+    # The absolute tolerance that it was held to, if any.
+    atol: float | None = None
 
 
 class OutputComparison:
@@ -64,6 +69,7 @@ class OutputComparison:
         # Nobody reads the distribution at a padded position.
         counted = slice(None) if padded.all() else ~padded
         mean_kl = float(self._divergences[counted].mean()) if self._is_logits else None
+        worst_row = int(np.arange(len(padded))[counted][self._divergences[counted].argmax()])
         relative = (
             math.sqrt(self._error_squares / self._size_squares) if self._size_squares else error
         )
@@ -80,6 +86,9 @@ class OutputComparison:
             padded_error=float(self._row_errors[padded].max()) if padded.any() else None,
             top1_agreement=float(self._agrees[counted].mean()) if has_classes else None,
             mean_kl=mean_kl,
+            worst_kl=float(self._divergences[worst_row]) if self._is_logits else None,
+            worst_kl_position=worst_row if self._is_logits else None,
+            atol=self._tolerance.atol,
         )
 
     def _add_block(self, block: Block, rows: slice) -> None:

@@ -9,28 +9,45 @@ from tvm_qwen.ir.weight import Array
 from tvm_qwen.package.package import Package
 from tvm_qwen.progress import Progress
 from tvm_qwen.running.signature import is_language_model
+from tvm_qwen.validation.rounding import Rounding
 
 RUNNING = "Running the reference"
 
 # Takes an intermediate value under the model's name for it.
 Keep = Callable[[str, Array], None]
+# Gives an output by its name: whole, or some rows of a checkpoint's.
+Expected = Callable[[str, slice], Array]
+# By the path of a mixture: the experts [rows, k] that each row goes to.
+Routes = Mapping[str, Array]
 
 
 class ReferenceFailedError(Exception):
     """The reference cannot compute this model, so there is nothing to compare with."""
 
 
-class Reference(Protocol):
-    name: str
-    output_names: tuple[str, ...]
+class Computation(Protocol):
+    # Those that `outputs` took.
+    routes: Routes
 
-    def outputs(self, inputs: Mapping[str, Array]) -> Callable[[str, slice], Array]:
-        """Runs the model. The result gives an output: whole, or a checkpoint's by positions."""
+    @property
+    def not_run(self) -> list[str]:
+        """The parts of the model that `outputs` did not reach."""
+
+    def outputs(self, inputs: Mapping[str, Array]) -> Expected:
+        """Runs the model."""
 
     def intermediates(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], keep: Keep
     ) -> Iterator[int]:
         """Hands over those of the values in `sizes` that it has, yielding how many are done."""
+
+
+class Reference(Computation, Protocol):
+    name: str
+    output_names: tuple[str, ...]
+
+    def variant(self, rounding: Rounding, routes: Routes) -> Computation:
+        """The same model, with its MatMuls by constants rounded, and held to any `routes`."""
 
     def index_bound(self, input_name: str) -> int | None:
         """The extent of what an input indexes, if it is used as an index."""

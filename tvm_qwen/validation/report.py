@@ -18,7 +18,7 @@ from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows, region_sizes
 from tvm_qwen.reports.page import Page, Tone
 from tvm_qwen.reports.text import counted, duration_text, size_text, strict_json
 from tvm_qwen.validation import summary
-from tvm_qwen.validation.layers import NodeCheck
+from tvm_qwen.validation.node_check import NodeCheck
 from tvm_qwen.validation.result import Validation
 from tvm_qwen.versions import library_versions, qemu_version_text
 from tvm_qwen.whole_file import check_writable, write_whole
@@ -89,8 +89,10 @@ def _page(
         page.paragraph(remark)
     if result.outputs:
         page.heading("Outputs")
-        failed = [index for index, output in enumerate(result.outputs) if output.failure]
-        page.table(*summary.output_table(result), marked=failed)
+        for question, outputs in summary.questions(result).items():
+            page.paragraph(question)
+            failed = [index for index, output in enumerate(outputs) if output.failure]
+            page.table(*summary.output_table(outputs), marked=failed)
     if result.nodes:
         _add_layers(page, result.nodes, result.first_divergence)
 
@@ -133,7 +135,7 @@ def _add_layers(page: Page, nodes: Sequence[NodeCheck], first: NodeCheck | None)
             "largest error / largest value",
             log=True,
             x_ticks=dict(sorted(ticks.items())),
-            mark=series[0].points[nodes.index(first)] if first else None,
+            mark=series[0].points[nodes.index(first)] if first and first in nodes else None,
         )
     )
     page.paragraph("In each layer, the first node that departs, or else the nearest to it:")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tvm_qwen.package.package import Package
-from tvm_qwen.validation.layers import NodeCheck, first_divergence
+from tvm_qwen.validation.node_check import NodeCheck, first_divergence
 from tvm_qwen.validation.outputs import OutputCheck
 from tvm_qwen.validation.tolerance import Tolerance
 
@@ -20,16 +20,27 @@ class Validation:
     model: str
     reference: str
     tolerance: Tolerance
+    # For the given inputs, against the model as it is. With `int8`: what quantising cost.
     outputs: tuple[OutputCheck, ...]
     # None without `per_layer`.
     nodes: tuple[NodeCheck, ...] | None
     # What was asked for and could not be checked.
     unchecked: tuple[str, ...]
     seconds: Mapping[str, float]
+    # All that ran, against the model as its numerics round it: did the chip compute that?
+    as_compiled: tuple[OutputCheck, ...] = ()
+    # Where rounding changed a mixture's choices: `outputs` again, with the model held to them.
+    same_experts: tuple[OutputCheck, ...] = ()
+    # With `per_layer`: each kernel against its definition, at its worst call.
+    kernels: tuple[NodeCheck, ...] | None = None
+    # How often each entry ran.
+    entries: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # What could not be made to run. It leaves the verdict as it is.
+    not_run: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
-        if self._outputs_fail or self.first_divergence:
+        if self.failed or self.first_divergence:
             return "FAIL"
         return "PARTIAL" if self.unchecked else "PASS"
 
@@ -40,11 +51,14 @@ class Validation:
 
     @property
     def first_divergence(self) -> NodeCheck | None:
-        return first_divergence(self.nodes or (), self._outputs_fail)
+        is_wrong = any(output.failure for output in self.as_compiled)
+        return first_divergence(self.kernels or (), self.nodes or (), is_wrong)
 
     @property
-    def _outputs_fail(self) -> bool:
-        return any(output.failure for output in self.outputs)
+    def failed(self) -> list[OutputCheck]:
+        """A wrong computation comes before a costly quantisation, which it may have caused."""
+        checks = dict.fromkeys(self.as_compiled + self.outputs + self.same_experts)
+        return [check for check in checks if check.failure]
 
     def to_json(self) -> dict[str, Any]:
         logits = next((output for output in self.outputs if output.mean_kl is not None), None)
@@ -54,16 +68,23 @@ class Validation:
             "max_abs_error": self.max_abs_error,
             "top1_agreement": lead and lead.top1_agreement,
             "mean_kl": lead and lead.mean_kl,
+            "worst_kl": lead and lead.worst_kl,
+            "worst_kl_position": lead and lead.worst_kl_position,
             "reference": self.reference,
             "atol": self.tolerance.atol,
             "rtol": self.tolerance.rtol,
             "max_kl": self.tolerance.max_kl,
             "unchecked": self.unchecked,
+            "entries": dict(self.entries),
+            "not_run": self.not_run,
             "seconds": dict(self.seconds),
             "outputs": [dataclasses.asdict(output) for output in self.outputs],
+            "as_compiled": [dataclasses.asdict(output) for output in self.as_compiled],
+            "same_experts": [dataclasses.asdict(output) for output in self.same_experts],
         }
         if self.nodes is not None:
             first = self.first_divergence
             result["first_divergence"] = first and dataclasses.asdict(first)
             result["nodes"] = [dataclasses.asdict(node) for node in self.nodes]
+            result["kernels"] = [dataclasses.asdict(kernel) for kernel in self.kernels or ()]
         return result

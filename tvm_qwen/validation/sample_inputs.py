@@ -1,9 +1,10 @@
 """Inputs that a model can make sense of, for a validation that was given none."""
 
-import itertools
+import contextlib
 
 import numpy as np
 
+from tvm_qwen.errors import InputError
 from tvm_qwen.generation.language_model import LanguageModel
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.package.package import Package
@@ -11,7 +12,7 @@ from tvm_qwen.running.inputs import Filler
 from tvm_qwen.running.signature import Port, is_language_model, signature
 from tvm_qwen.validation.reference import Reference
 
-_LEAST_TOKENS = 64
+LEAST_TOKENS = 64
 _PROSE = (
     "The ferry left the harbour a little after six, while the town was still asleep. Most of the "
     "passengers were farmers on their way to the market, and they talked about the weather and the "
@@ -27,7 +28,7 @@ def sample_filler(package: Package, reference: Reference) -> Filler:
     """Ids within the vocabulary, a causal mask, positions after the past, and seeded noise."""
     random = np.random.default_rng(0)
     if is_language_model(package.extras):
-        return lambda port: _tokens(package, random).astype(port.dtype)
+        return lambda port: sample_tokens(package, _token_count(package))[None].astype(port.dtype)
     ports = signature(package.program, package.extras).inputs
     pasts = (port.extents(0)[-2] for port in ports if "past" in port.name and len(port.shape) == 4)
     past = next(pasts, 0)
@@ -61,14 +62,21 @@ def _mask(shape: tuple[int, ...], kind: str) -> Array:
     return np.where(visible, 0, -np.inf) if kind == "f" else visible
 
 
-def _tokens(package: Package, random: np.random.Generator) -> Array:
-    """Whole chunks and one token more, so that both prefill and decode are checked."""
+def sample_tokens(package: Package, count: int) -> Array:
+    """English prose, or random ids for a package that has no use for it."""
     from tvm_qwen.generation.text import Tokenizer
 
-    model, tokenizer = LanguageModel.of(package), Tokenizer.of(package)
-    most = min(max(_LEAST_TOKENS, model.chunk_rows), model.max_length - 1)
-    count = 1 + (most // model.chunk_rows * model.chunk_rows or most)
-    ids = tokenizer.encode(_PROSE, "the sample text") if tokenizer else []
-    if not ids or max(ids) >= model.vocab_size:
-        return random.integers(model.vocab_size, size=(1, count))
-    return np.array([list(itertools.islice(itertools.cycle(ids), count))])
+    vocabulary, ids = LanguageModel.of(package).vocab_size, []
+    with contextlib.suppress(InputError):
+        tokenizer = Tokenizer.of(package)
+        ids = tokenizer.encode(_PROSE, "the sample text") if tokenizer else []
+    if not ids or max(ids) >= vocabulary:
+        return np.random.default_rng(0).integers(vocabulary, size=count)
+    return np.resize(ids, count)
+
+
+def _token_count(package: Package) -> int:
+    """Whole chunks and one token more, so that both prefill and decode are checked."""
+    model = LanguageModel.of(package)
+    most = min(max(LEAST_TOKENS, model.chunk_rows), model.max_length - 1)
+    return 1 + (most // model.chunk_rows * model.chunk_rows or most)

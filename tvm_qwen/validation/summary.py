@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvm_qwen.reports.text import counted, shape_text
-from tvm_qwen.validation.layers import NodeCheck
+from tvm_qwen.validation.node_check import NodeCheck
+from tvm_qwen.validation.outputs import OutputCheck
 from tvm_qwen.validation.result import Validation
 from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR
+
+_COMPUTED = "Did the chip compute what was compiled?"
+_MOST_LISTED = 6
 
 
 class Table(NamedTuple):
@@ -17,54 +21,79 @@ class Table(NamedTuple):
 
 def reason(result: Validation) -> str:
     """Why the verdict is what it is, to follow it on its line."""
-    if failed := [output for output in result.outputs if output.failure]:
-        more = f"; {counted(len(failed) - 1, 'other output')} too" if failed[1:] else ""
+    if failed := result.failed:
+        others = len({output.name for output in failed}) - 1
+        more = f"; {counted(others, 'other output')} too" if others else ""
         return f"{failed[0].name!r}: {failed[0].failure}{more}"
     if result.first_divergence:
-        return f"the outputs agree with {result.reference}, but a node does not"
+        what = "a node" if result.first_divergence.at is None else "a kernel"
+        return f"no output departs from {result.reference}, but {what} does"
     if result.unchecked:
         return result.unchecked[0]
-    tolerance = result.tolerance
-    values = counted(sum(math.prod(output.shape) for output in result.outputs), "value")
-    if tolerance.atol is not None:
-        limit = f"{tolerance.atol:g}" + (
-            f" + {tolerance.rtol:g} x |reference|" * (tolerance.rtol > 0)
-        )
-        if any(output.dtype == "float16" for output in result.outputs):
-            limit += " and float16's rounding"
+    tolerance, checks = result.tolerance, result.as_compiled
+    values = counted(sum(math.prod(output.shape) for output in checks), "value")
+    atol = max((output.atol or 0 for output in checks), default=0)
+    limit = f"{atol:.3g}" + f" + {tolerance.rtol:g} x |reference|" * (tolerance.rtol > 0)
+    if any(output.dtype == "float16" for output in checks):
+        limit += " and float16's rounding"
+    if not tolerance.is_int8:
         return f"{values} within {limit} of {result.reference}"
     if divergences := [output.mean_kl for output in result.outputs if output.mean_kl is not None]:
-        return (
-            f"the mean KL divergence from {result.reference} is {max(divergences):.2g}, "
-            f"within {tolerance.max_kl:g}"
-        )
-    return f"{values} within {MAX_RELATIVE_ERROR:.0%} of {result.reference}, by norm"
+        cost = f"a mean KL divergence of {max(divergences):.2g}"
+        for output in result.same_experts:
+            cost += f" as it changed the choice of experts, and else {output.mean_kl:.2g}"
+        cost += f", within {tolerance.max_kl:g}"
+    elif tolerance.atol is None:
+        cost = f"under {MAX_RELATIVE_ERROR:.0%} by norm"
+    else:
+        cost = f"under {tolerance.atol:g}"
+    return f"{values} within {limit} of the rounded model; quantising cost {cost}"
+
+
+def questions(result: Validation) -> dict[str, Sequence[OutputCheck]]:
+    """The checks of the outputs, under what they ask."""
+    if not result.tolerance.is_int8:
+        checks = {output.name: output for output in result.as_compiled + result.outputs}
+        return {f"{_COMPUTED} Against {result.reference}:": list(checks.values())}
+    return {
+        f"{_COMPUTED} Against the model, rounded as int8 rounds it:": result.as_compiled,
+        f"What did quantising cost? Against {result.reference}:": result.outputs
+        + result.same_experts,
+    }
 
 
 def remarks(result: Validation) -> list[str]:
-    """The first divergence, and whatever went unchecked that `reason` does not give."""
+    """The first divergence, what did not run, and whatever `reason` leaves out of `unchecked`."""
     lines = [f"Not checked: {each}" for each in result.unchecked if each != reason(result)]
-    node = result.first_divergence
-    if node is None:
-        checked = [f"None of {counted(len(result.nodes), 'node')} departs."] if result.nodes else []
-        return checked + lines
+    if idle := result.not_run:
+        more = f", and {len(idle) - _MOST_LISTED:,} more" * (len(idle) > _MOST_LISTED)
+        lines.append(f"Not run: {', '.join(idle[:_MOST_LISTED])}{more}")
+    if node := result.first_divergence:
+        return _divergence(node) + lines
+    counts = {"kernel": len(result.kernels or ()), "node": len(result.nodes or ())}
+    checked = " or ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return [f"None of {checked} departs.", *lines] if checked else lines
+
+
+def _divergence(node: NodeCheck) -> list[str]:
     lead = "First divergence" if node.departs else "No node departs alone. The nearest to it is"
-    place = [f"node {node.node!r}", f"kernel {node.kernel}"]
+    place = [f"node {node.node!r}", f"kernel {node.kernel} of {node.entry}"]
     if node.layer is not None:
         place.insert(1, f"layer {node.layer}")
     own = f"{node.error:.2e} in values up to {node.scale:.3g}"
-    found = [
-        f"{lead}: {node.module or node.node} ({', '.join(place)})",
-        f"Its own error is {own}, and it inherited {node.inherited_error:.2e}.",
-    ]
+    found = [f"{lead}: {node.module or node.node} ({', '.join(place)})"]
+    if node.at is not None:
+        return [*found, f"On its own inputs, the kernel is off at {list(node.at)} by {own}."]
+    found.append(f"Its own error is {own}, and it inherited {node.inherited_error:.2e}.")
     if node.includes:
         found.append(f"That includes {', '.join(node.includes)}, whose results have no name.")
-    return found + lines
+    return found
 
 
-def output_table(result: Validation) -> Table:
+def output_table(outputs: Sequence[OutputCheck]) -> Table:
+    errors = ["largest error", "at", "real", "padded"]
     return _without_empty_columns(
-        ["output", "shape", "largest error", "at", "real", "padded", "top-1", "mean KL", "check"],
+        ["output", "shape", *errors, "top-1", "mean KL", "worst KL", "check"],
         [
             [
                 output.name,
@@ -75,9 +104,11 @@ def output_table(result: Validation) -> Table:
                 _error(output.padded_error),
                 "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
                 _error(output.mean_kl),
+                _error(output.worst_kl)
+                + f" at {output.worst_kl_position}" * (output.worst_kl is not None),
                 "fails" if output.failure else "passes",
             ]
-            for output in result.outputs
+            for output in outputs
         ],
     )
 

@@ -15,7 +15,10 @@ DEFAULT_MAX_KL = 0.02
 # With int8 weights, for outputs that are not logits: the norm of the error over the output's.
 MAX_RELATIVE_ERROR = 0.05
 # What rounding alone may cost one node, as a share of the largest value in a row of its result.
-_NODE_NOISE, _INT8_NODE_NOISE = 1e-4, 0.1
+_NODE_NOISE = 1e-4
+# A last bit decides which way an activation is rounded, so a package and its rounded reference lie
+# about as far apart as that rounding moves either. This many times as far is allowed.
+_DRIFTS = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Tolerance:
     rtol: float
     max_kl: float | None
     is_int8: bool
+    is_default_kl: bool = False
 
     @classmethod
     def of(
@@ -35,7 +39,16 @@ class Tolerance:
             return cls(DEFAULT_ATOL if atol is None else atol, rtol or 0.0, max_kl, False)
         if atol is None and rtol:
             atol = DEFAULT_ATOL
-        return cls(atol, rtol or 0.0, DEFAULT_MAX_KL if max_kl is None else max_kl, True)
+        limit = DEFAULT_MAX_KL if max_kl is None else max_kl
+        return cls(atol, rtol or 0.0, limit, is_int8=True, is_default_kl=max_kl is None)
+
+    def as_compiled(self, drift: float = 0) -> Self:
+        """Against a reference that rounds as the package does, with that much `drift`."""
+        if not self.is_int8:
+            return self
+        return type(self)(
+            max(self.atol or 0, DEFAULT_ATOL) + _DRIFTS * drift, self.rtol, None, False
+        )
 
     def for_node(self, size: Array, row_scale: Array, scale: float) -> Array:
         """The own error allowed to values of these sizes, given their rows' and tensor's largest.
@@ -43,8 +56,7 @@ class Tolerance:
         Intermediates come in all magnitudes, so `atol` shrinks with a small one.
         """
         atol = DEFAULT_ATOL if self.atol is None else self.atol
-        noise = _INT8_NODE_NOISE if self.is_int8 else _NODE_NOISE
-        allowed: Array = noise * np.maximum(size, row_scale) + self.rtol * size
+        allowed: Array = _NODE_NOISE * np.maximum(size, row_scale) + self.rtol * size
         return allowed + atol * min(1.0, scale or 1.0)
 
 

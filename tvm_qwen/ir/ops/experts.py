@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 
 from tvm_qwen.ir.kernel import (
@@ -19,6 +20,7 @@ from tvm_qwen.ir.kernel import (
 )
 from tvm_qwen.ir.operator import Kind, Operator
 from tvm_qwen.ir.shapes import Expr, Index, TensorType
+from tvm_qwen.ir.weight import Array
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class ChooseExperts(Operator, name="tq.choose_experts"):
 
     def type(self, probabilities: TensorType) -> TensorType:
         return TensorType((probabilities.shape[0], self.count), "int32")
+
+    def fold(self, probabilities: Array) -> Array:
+        return np.argsort(-probabilities, kind="stable")[:, : self.count]
 
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
         (probabilities,) = operands
@@ -59,6 +64,11 @@ class BlendExperts(Operator, name="tq.blend_experts"):
 
     def type(self, outputs: TensorType, *others: TensorType) -> TensorType:
         return TensorType((outputs.shape[0], outputs.shape[2]), outputs.dtype)
+
+    def fold(self, outputs: Array, probabilities: Array, chosen: Array) -> Array:
+        shares = np.take_along_axis(probabilities, chosen, axis=-1)[..., None]
+        blend, whole = (np.cumsum(x, axis=1)[:, -1] for x in (outputs * shares, shares))
+        return np.asarray(blend / whole if self.normalize else blend)
 
     def element(self, outputs: Operand, probabilities: Operand, chosen: Operand) -> Element:
         rows, count, width = outputs.shape

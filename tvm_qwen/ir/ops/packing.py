@@ -10,7 +10,7 @@ from tvm_qwen.ir.kernel import Element, Operand, literal, reduce
 from tvm_qwen.ir.operator import Kind, Operator
 from tvm_qwen.ir.ops.elementwise import Elementwise
 from tvm_qwen.ir.ops.fixed import chunks, quantize
-from tvm_qwen.ir.ops.indexing import checked_index
+from tvm_qwen.ir.ops.indexing import check_indices, checked_index
 from tvm_qwen.ir.shapes import Expr, Index, TensorType, ceil_div
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.schedules.tiles.tile import (
@@ -36,6 +36,20 @@ def _pack(
         cells = _padded(cells, -1, lines * cell).reshape(*batch, -1, panel, lines, cell)
         packed[..., rows.start // panel : rows.stop // panel, :, :, :] = cells.swapaxes(-2, -3)
     return packed
+
+
+def unpacked(packed: Array) -> Array:
+    """The vectors of a packed operand, with their padding: [..., vectors, K]."""
+    *batch, _, lines, _, cell = packed.shape
+    return packed.swapaxes(-2, -3).reshape(*batch, -1, lines * cell)
+
+
+def unpacked_int8(packed: Array) -> Array:
+    """The same for `PackInt8`: each weight times its group's scale."""
+    cells = unpacked(packed)
+    groups = cells.reshape(*cells.shape[:-1], -1, INT8_WEIGHT_LINES + 1)
+    weights = np.ascontiguousarray(groups[..., :-1]).view(np.uint8).astype(np.int32) - INT8_BIAS
+    return np.asarray(weights * groups[..., -1:]).reshape(*cells.shape[:-1], -1)
 
 
 def _padded(x: Array, axis: int, multiple: int) -> Array:
@@ -144,6 +158,14 @@ class GatherPacked(Operator, name="tq.gather_packed"):
     def type(self, packed: TensorType, indices: TensorType) -> TensorType:
         dtype = "uint64" if packed.dtype == "int32" else packed.dtype
         return TensorType((*indices.shape, self.depth), dtype)
+
+    def fold(self, packed: Array, indices: Array) -> Array:
+        check_indices(indices, self.vectors)
+        panel, lane = np.divmod(
+            indices.astype(np.int64).reshape(-1) % self.vectors, packed.shape[-2]
+        )
+        alone = packed[panel, :, lane][:, :, None]
+        return (unpacked_int8 if self.is_int8 else unpacked)(alone)[:, : self.depth]
 
     def element(self, packed: Operand, indices: Operand) -> Element:
         *_, panel, cell = packed.shape

@@ -4,10 +4,11 @@ Every row carries its position and its sequence, and finds its keys through the 
 the block table. So one kernel serves prefill, decoding and batches, with the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
@@ -26,7 +27,9 @@ from tvm_qwen.ir.kernel import (
 from tvm_qwen.ir.operator import Kind, Operator
 from tvm_qwen.ir.ops import fixed
 from tvm_qwen.ir.ops.indexing import checked_index
+from tvm_qwen.ir.ops.packing import unpacked
 from tvm_qwen.ir.shapes import Expr, TensorType, int64
+from tvm_qwen.ir.weight import Array
 from tvm_qwen.schedules.tiles.intrinsic import emit_call
 from tvm_qwen.schedules.tiles.tile import Product, Tile
 
@@ -80,6 +83,15 @@ class CacheStore(Operator, name="tq.cache_store"):
     def type(self, cache: TensorType, *others: TensorType) -> TensorType:
         return cache
 
+    def fold(self, cache: Array, x: Array, *addressing: Array) -> Array:
+        positions, sequences, table = addressing
+        row, head, feature = np.indices(x.shape, sparse=True)
+        block, token = np.divmod(positions[row], BLOCK_TOKENS)
+        lane, k = (token, feature) if self.panel_of == "tokens" else (feature, token)
+        updated, cell = cache.copy(), cache.shape[-1]
+        updated[table[sequences[row], block], head, k // cell, lane, k % cell] = x
+        return updated
+
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
         cache, x, *addressing = operands
         blocks, heads, _, _, cell = cache.shape
@@ -117,6 +129,39 @@ class CachedAttention(Operator, name="tq.attention"):
     def type(self, queries: TensorType, *others: TensorType) -> TensorType:
         rows, kv_heads, groups, *_ = queries.shape
         return TensorType((rows, kv_heads * groups * self.group, self.head_dim), "float32")
+
+    def fold(self, *operands: Array) -> Array:
+        return np.stack([weights @ values for weights, values, _ in self._rows(*operands)])
+
+    def deviation(self, result: Array, *operands: Array) -> Array:
+        """A score's rounding moves its weight, and the sum over the tokens rounds once for each."""
+        bounds = []
+        for weights, values, score_size in self._rows(*operands):
+            roundings = 16 + values.shape[-2] + 8 * score_size
+            bounds.append(2.0**-24 * roundings * (weights @ np.abs(values).max(-1, keepdims=True)))
+        return np.stack(bounds).reshape(*result.shape[:-1], 1)
+
+    def _rows(
+        self, queries: Array, keys: Array, values: Array, *others: Array
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """Each row's weights, the values that it sees, and the size of its scores' terms."""
+        positions, sequences, table, *shifts = others
+        for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
+            pages = table[sequence, : position // BLOCK_TOKENS + 1]
+            seen = slice(max(position + 1 - self.window, 0) if self.window else 0, position + 1)
+            # [KV heads, queries or tokens, features]
+            q, k = unpacked(queries[row]), unpacked(keys[pages].swapaxes(0, 1))
+            v = np.concatenate([unpacked(values[page, :, None]).mT for page in pages], axis=1)
+            q, k, v = (
+                x[..., : self.head_dim].astype(np.float64) for x in (q, k[:, seen], v[:, seen])
+            )
+            if shifts:
+                cached = (unpacked(shift[pages].swapaxes(0, 1))[:, seen] for shift in shifts[1:])
+                q, k, v = map(np.ldexp, (q, k, v), (-s for s in (shifts[0][row], *cached)))
+            q *= self.head_dim**-0.5
+            powers = np.exp((scores := q @ k.mT) - scores.max(axis=-1, keepdims=True))
+            sizes = (np.abs(q) @ np.abs(k).mT).max(axis=-1, keepdims=True)
+            yield powers / powers.sum(axis=-1, keepdims=True), v, sizes
 
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
         rows, kv_heads, groups, *_ = operands[0].shape

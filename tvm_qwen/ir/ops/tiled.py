@@ -1,17 +1,19 @@
 """MatMul over packed operands, a tile at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from tvm_qwen.ir.kernel import Operand, block, clear, loop, scratch
 from tvm_qwen.ir.operator import Kind, Operator
+from tvm_qwen.ir.ops.packing import unpacked, unpacked_int8
 from tvm_qwen.ir.shapes import (
     Dim,
     Expr,
@@ -21,9 +23,14 @@ from tvm_qwen.ir.shapes import (
     broadcast_shapes,
     ceil_div,
 )
+from tvm_qwen.ir.weight import Array
 from tvm_qwen.schedules.choices import MatmulPlan, Numerics
 from tvm_qwen.schedules.tiles.intrinsic import Panel, emit_call, emit_sums
-from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.schedules.tiles.sums import tile_sums
+from tvm_qwen.schedules.tiles.tile import Product, Tile
+
+# Of the right operand, unpacked at a time.
+_FOLD_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,26 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
     def type(self, lhs: TensorType, rhs: TensorType, *chosen: TensorType) -> TensorType:
         batch = broadcast_shapes(lhs.shape[:-4], chosen[0].shape if chosen else rhs.shape[:-4])
         return TensorType((*batch, self.rows, self.columns), self.tile.product.sum_dtype)
+
+    def fold(self, *operands: Array) -> Array:
+        return self._by_panels(partial(tile_sums, self.tile.product), *operands)
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        """NumPy has no FMA, and in float64 a partial sum is now and then rounded the other way."""
+        if self.tile.product is not Product.FMA:
+            return None
+        return 2.0**-22 * self._by_panels(lambda a, b: np.abs(a) @ np.abs(b).mT, *operands)
+
+    def _by_panels(
+        self, multiply: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *chosen: Array
+    ) -> Array:
+        rows = unpacked(lhs)[..., : self.rows, :]
+        unpack = unpacked_int8 if self.tile.product is Product.INT8 else unpacked
+        panels = rhs.shape[-4]
+        step = max(1, _FOLD_ELEMENTS * panels // rhs.size)
+        parts = (rhs[..., n : n + step, :, :, :][chosen] for n in range(0, panels, step))
+        sums = np.concatenate([multiply(rows, unpack(part)) for part in parts], axis=-1)
+        return sums[..., : self.columns]
 
     @contextmanager
     def loops(

@@ -1,0 +1,178 @@
+"""One validation: the references, then the guest, and their comparison piece by piece."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tvm_qwen.ir.weight import Array
+from tvm_qwen.progress import Progress
+from tvm_qwen.reports.text import counted, shape_text
+from tvm_qwen.runner.faults import GuestError
+from tvm_qwen.running.forward import RecordingGuest
+from tvm_qwen.validation.expectation import Expectation
+from tvm_qwen.validation.layers import LayerComparison
+from tvm_qwen.validation.outputs import OutputCheck, OutputComparison
+from tvm_qwen.validation.padding import Padding
+from tvm_qwen.validation.reference import RUNNING, Expected, Reference, ReferenceFailedError
+from tvm_qwen.validation.result import Validation
+from tvm_qwen.validation.spool import Spool
+from tvm_qwen.validation.tolerance import Tolerance
+from tvm_qwen.validation.trial import Piece, plan_trial
+
+_SAME_EXPERTS = "logits, with the same experts"
+
+
+class Comparison:
+    """The references go first, so that they have let go of their weights before the guest boots."""
+
+    def __init__(
+        self,
+        guest: RecordingGuest,
+        reference: Reference,
+        inputs: Mapping[str, Array],
+        tolerance: Tolerance,
+        progress: Progress,
+    ) -> None:
+        self._guest, self._package, self._reference = guest, guest.package, reference
+        self._tolerance, self._progress = tolerance, progress
+        self._trial, self._padding = plan_trial(guest.package, inputs), Padding.of(inputs)
+        self._outputs, self._as_compiled = _Tally(self._padding), _Tally(self._padding)
+        self._same_experts = _Tally(self._padding)
+        self._entries: Counter[str] = Counter()
+        self._unchecked: list[str] = []
+        self._seconds: dict[str, float] = {}
+
+    def result(self, model: str, *, per_layer: bool) -> Validation:
+        with Spool() if per_layer else contextlib.nullcontext() as spool:
+            layers = spool and LayerComparison(
+                self._guest, self._trial, spool, self._padding, self._tolerance.as_compiled()
+            )
+            if expectation := self._run_references(layers):
+                with self._guest:
+                    self._run_guest(expectation, layers)
+        outputs = self._outputs.finish()
+        wants_kl = self._tolerance.max_kl is not None and not self._tolerance.is_int8
+        if wants_kl and all(output.mean_kl is None for output in outputs):
+            self._unchecked.append("--max-kl needs an output whose name holds 'logits'")
+        idle = [e.name for e in self._package.program.entries if e.name not in self._entries]
+        parts = self._trial, expectation and expectation.computation, layers
+        return Validation(
+            self._package,
+            model,
+            self._reference.name,
+            self._tolerance,
+            outputs,
+            layers and layers.nodes,
+            tuple(self._unchecked),
+            self._seconds,
+            as_compiled=self._as_compiled.finish(),
+            same_experts=self._same_experts.finish(),
+            kernels=layers and layers.kernels,
+            entries=dict(self._entries),
+            not_run=(*idle, *(item for part in parts if part for item in part.not_run)),
+        )
+
+    def _run_references(self, layers: LayerComparison | None) -> Expectation | None:
+        reference, start = self._reference, time.monotonic()
+        try:
+            self._progress.advance(RUNNING, 0, 1)
+            expectation = Expectation.of(reference, self._package, self._trial, self._tolerance)
+            self._progress.advance(RUNNING, 1, 1)
+            if layers:
+                layers.collect(expectation.computation, self._progress)
+        except ReferenceFailedError as error:
+            self._progress.advance(RUNNING, 1, 1)
+            self._unchecked.append(f"{reference.name} cannot run this model: {error}")
+            return None
+        finally:
+            self._seconds["reference"] = time.monotonic() - start
+        return expectation
+
+    def _run_guest(self, expectation: Expectation, layers: LayerComparison | None) -> None:
+        try:
+            self._compare_outputs(expectation, layers)
+            if layers:
+                self._correct(layers)
+        except GuestError as error:
+            # A faulty kernel's numbers may stop a later one. The first is the one to name.
+            if not (layers and any(check.departs for check in layers.kernels)):
+                raise
+            self._unchecked.append(f"the rest of the run, which stopped: {error}")
+
+    def _compare_outputs(self, expectation: Expectation, layers: LayerComparison | None) -> None:
+        guest, missing = self._guest, dict.fromkeys(self._reference.output_names)
+        guest.watcher = layers and layers.observe
+        for piece in self._trial.run(guest, self._progress):
+            if piece.output not in self._reference.output_names:
+                self._unchecked.append(f"the reference has no output {piece.output!r}")
+                continue
+            missing.pop(piece.output, None)
+            is_given = piece.part == piece.output
+            if is_given:
+                self._add_given(piece, expectation)
+            if is_given and expectation.rounded is expectation.exact:
+                self._as_compiled.share(piece, self._outputs)
+            else:
+                tight = self._tolerance.as_compiled(expectation.drift.get(piece.output, 0))
+                self._as_compiled.add(piece, expectation.rounded, tight)
+        for name in missing:
+            self._outputs.fail(
+                OutputCheck(name, "", (), "the package has no such output", math.inf)
+            )
+        self._entries.update(run.entry.name for run in guest.runs)
+        self._seconds["guest"] = guest.seconds
+
+    def _add_given(self, piece: Piece, expectation: Expectation) -> None:
+        tolerance = self._tolerance
+        if expectation.same_experts and tolerance.is_default_kl:
+            # Between two experts that nearly tie, any rounding may choose the other. That is
+            # reported, but the default limit is on the rest.
+            limit = replace(tolerance, atol=None)
+            self._same_experts.add(
+                piece._replace(part=_SAME_EXPERTS), expectation.same_experts, limit
+            )
+            tolerance = replace(tolerance, max_kl=None)
+        self._outputs.add(piece, expectation.exact, tolerance)
+
+    def _correct(self, layers: LayerComparison) -> None:
+        self._guest.watcher = layers.correct
+        for _ in self._trial.run(self._guest, self._progress):
+            pass
+        if layers.unmatched:
+            self._unchecked.append(
+                f"the reference lacks {counted(len(layers.unmatched), 'intermediate value')} of "
+                f"the package, such as {next(iter(layers.unmatched))!r}"
+            )
+
+
+class _Tally:
+    """The parts of a trial against one reference."""
+
+    def __init__(self, padding: Padding) -> None:
+        self._padding = padding
+        self._parts: dict[str, OutputComparison | OutputCheck] = {}
+
+    def add(self, piece: Piece, expected: Expected, tolerance: Tolerance) -> None:
+        described = piece.part, str(piece.values.dtype), piece.shape
+        wanted = expected(piece.output, piece.rows)
+        if wanted.shape != piece.values.shape:
+            failure = f"the reference gives the shape {shape_text(wanted.shape)}"
+            self.fail(OutputCheck(*described, failure, math.inf))
+        elif piece.part not in self._parts:
+            padded = self._padding.rows(piece.shape)
+            self._parts[piece.part] = OutputComparison(*described, padded, tolerance)
+        if isinstance(comparison := self._parts[piece.part], OutputComparison):
+            comparison.add(piece.values, wanted)
+
+    def share(self, piece: Piece, other: "_Tally") -> None:
+        self._parts[piece.part] = other._parts[piece.part]
+
+    def fail(self, check: OutputCheck) -> None:
+        self._parts[check.name] = check
+
+    def finish(self) -> tuple[OutputCheck, ...]:
+        parts = self._parts.values()
+        return tuple(part if isinstance(part, OutputCheck) else part.finish() for part in parts)

@@ -1,0 +1,49 @@
+"""The two references of a validation: the model as it is, and as its numerics mode rounds it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from tvm_qwen.package.package import Package
+from tvm_qwen.validation.difference import errors
+from tvm_qwen.validation.reference import Computation, Expected, Reference
+from tvm_qwen.validation.rounding import Int8Rounding, Matrix, Rounding
+from tvm_qwen.validation.tolerance import Tolerance
+from tvm_qwen.validation.trial import Trial
+
+
+@dataclass(frozen=True)
+class Expectation:
+    exact: Expected
+    # What was compiled. `fixed` rounds more finely than float32 does, so only `int8` differs.
+    computation: Computation
+    rounded: Expected
+    # By output: how far rounding the activations moves it.
+    drift: Mapping[str, float] = field(default_factory=dict)
+    # The exact model with the rounded one's choice of experts, where rounding changed that.
+    same_experts: Expected | None = None
+
+    @classmethod
+    def of(cls, reference: Reference, package: Package, trial: Trial, tolerance: Tolerance) -> Self:
+        exact = reference.outputs(trial.inputs)
+        if not tolerance.is_int8:
+            return cls(exact, reference, exact)
+        version = package.extras.get("numerics_version", 1)
+        computation = reference.variant(Int8Rounding(version), {})
+        rounded, routes = computation.outputs(trial.inputs), computation.routes
+
+        def routed_alike(rounding: Rounding) -> Expected:
+            return reference.variant(rounding, routes).outputs(trial.inputs)
+
+        smooth = routed_alike(Int8Rounding(version, rounds_rows=False))
+
+        def drift(name: str) -> float:
+            parts = (errors(rounded(name, rows), smooth(name, rows)) for rows in trial.pieces)
+            return max(float(part.max(initial=0)) for part in parts)
+
+        drifts = {name: drift(name) for name in reference.output_names}
+        if all(np.array_equal(routes[path], reference.routes[path]) for path in routes):
+            return cls(exact, computation, rounded, drifts)
+        return cls(exact, computation, rounded, drifts, routed_alike(Matrix))

@@ -1,0 +1,83 @@
+"""A constant matrix, and the rows that it multiplies, rounded as a numerics mode rounds them.
+
+This restates docs/numerics.md in real numbers. It shares only the choice of a balance with the
+compiler, so that a fault in packing shows as a difference.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tvm_qwen.ir.balance import by_largest, by_typical
+from tvm_qwen.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
+from tvm_qwen.ir.weight import Array
+from tvm_qwen.schedules.tiles.tile import (
+    INT8_ACTIVATION_BITS,
+    INT8_GROUP,
+    INT8_SCALED_BITS,
+    INT8_WEIGHT_LIMIT,
+)
+
+_VECTORS_AT_ONCE = 8192  # widened to float64
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`vectors` [..., N, K]. Rows are rounded only if there is a `balance` [..., 1, K]."""
+
+    vectors: Array
+    balance: Array | None = None
+
+    def pick(self, index: int) -> Self:
+        """One of a stack of matrices."""
+        balance = None if self.balance is None else self.balance[index]
+        return type(self)(self.vectors[index], balance)
+
+    def project(self, rows: Array, dtype: type = np.float64) -> Array:
+        """[..., M, K] to [..., M, N], summed in float64."""
+        if self.balance is not None:
+            shifts = _shifts_under(INT8_ACTIVATION_BITS, rows, self.balance)
+            rows = np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts)
+        starts = range(0, self.vectors.shape[-2], _VECTORS_AT_ONCE)
+        parts = (self.vectors[..., n : n + _VECTORS_AT_ONCE, :].astype(np.float64) for n in starts)
+        return np.concatenate([(rows @ part.mT).astype(dtype) for part in parts], axis=-1)
+
+
+# Makes a Matrix of float32 vectors. `Matrix` itself is the one that rounds nothing.
+Rounding = Callable[[Array], Matrix]
+
+
+@dataclass(frozen=True)
+class Int8Rounding:
+    numerics_version: int
+    rounds_rows: bool = True
+
+    def __call__(self, vectors: Array) -> Matrix:
+        balance = (by_largest if self.numerics_version == 1 else by_typical)(vectors.mT)
+        if balance is None:
+            balance = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
+        rounded = np.empty(vectors.shape, np.float32)
+        for part in chunks(vectors):
+            shifts = _shifts_under(INT8_SCALED_BITS, vectors[..., part, :], -balance)
+            scaled = np.ldexp(vectors[..., part, :], shifts)
+            rounded[..., part, :] = np.ldexp(_in_groups(scaled), -shifts)
+        return Matrix(rounded, balance if self.rounds_rows else None)
+
+
+def _shifts_under(bits: int, x: Array, balance: Array) -> Array:
+    """The balance, and the power of two that then brings each row's largest just under 2^bits."""
+    if not balance.any():
+        return np.asarray(
+            bits - exponents(np.abs(x).max(axis=-1, keepdims=True)) + balance[..., :1]
+        )
+    each = np.where(x == 0, ZERO_EXPONENT, exponents(x) + balance)
+    return np.asarray(bits - each.max(axis=-1, keepdims=True, initial=ZERO_EXPONENT) + balance)
+
+
+def _in_groups(x: Array) -> Array:
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], INT8_GROUP), axis=-1)
+    scales = np.maximum(np.ceil(largest / INT8_WEIGHT_LIMIT), 1)
+    scales = scales.repeat(INT8_GROUP, axis=-1)[..., : x.shape[-1]]
+    return np.asarray(np.rint(x / scales) * scales)
