@@ -23,7 +23,7 @@ from tvm_qwen.frontend.checkpoint.shards import (
 )
 from tvm_qwen.ir.weight import Array
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _HONOURED = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.checkpoint.adapter import Adapter
+from tvm_qwen.frontend.checkpoint.adapter import ADAPTER_FILES, Adapter
 from tvm_qwen.frontend.checkpoint.config import ModelConfig, read_config
 from tvm_qwen.frontend.checkpoint.generation_defaults import (
     GenerationDefaults,
@@ -21,8 +21,8 @@ from tvm_qwen.frontend.checkpoint.text_files import TEXT_FILES, read_text_files
 from tvm_qwen.ir.weight import Array, Weight
 from tvm_qwen.progress import SILENT, Progress
 
-__all__ = ["TEXT_FILES", "Checkpoint"]
-
+# All that is read of a checkpoint besides its config and its weights.
+OPTIONAL_FILES = ("generation_config.json", *TEXT_FILES, *ADAPTER_FILES)
 MAX_WEIGHT_ELEMENTS = 1 << 34
 
 
