@@ -1,11 +1,16 @@
 """The options of ONNX Runtime's own operators, for which onnx has no node cases."""
 
+import inspect
+
 import numpy as np
+import onnx
 import pytest
 from onnx_graphs import imported, make_model, normal, run_ours, run_reference
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from onnx_node_cases import Case, run_cases
 from tvm_qwen.errors import InputError
+from tvm_qwen.frontend.onnx.converters import find
 from tvm_qwen.runner.faults import GuestError
 
 RNG = np.random.default_rng(0)
@@ -216,3 +221,18 @@ def test_a_negative_position_stops_the_run():
 def test_an_attribute_that_is_idle_by_default_is_refused_at_other_values(setting):
     with pytest.raises(InputError, match=f"{setting.partition('=')[0]}' = .* is not supported"):
         imported(model_of(*attention(f", {setting}", **PROMPT)))
+
+
+def test_every_default_that_onnx_runtime_writes_out_is_taken():
+    refused = []
+    for schema in get_all_operator_schema():
+        converter = find(schema.domain, schema.name, schema.since_version)
+        # ONNX Runtime reads no standard operator as it was before opset 7.
+        if converter and (schema.domain or schema.since_version >= 7):
+            known = inspect.signature(converter.convert).parameters
+            for name, attribute in schema.attributes.items():
+                default = onnx.AttributeProto.FromString(attribute._default_value)
+                value = default.s.decode() or default.i
+                if default.type and name not in known and value not in converter.idle.get(name, ()):
+                    refused.append((schema.name, name))
+    assert refused == []

@@ -238,8 +238,8 @@ case(
 case(
     "four-bit-codes",
     "q = QuantizeLinear<output_dtype=22>(x, s) y = DequantizeLinear(q, s)",
-    f32([-16, 0, 4, 14]),
-    x=f32([-99, 1, 3, INF]),
+    f32([-16, 0, 4, 14, -16]),
+    x=f32([-99, 1, 3, INF, NAN]),
     s=f32(2),
 )
 case(

@@ -13,8 +13,10 @@ from onnxruntime.quantization import (
     quantize_static,
 )
 
+import tvm_qwen
 from graphs import run_functions
 from tvm_qwen.ir.graph import shape_of
+from tvm_qwen.validation.unsigned_products import make_products_unsigned
 
 INPUTS = {"x": normal(0, 5, 16)}
 WEIGHTS = {"w": normal(1, 16, 12) / 4, "v": normal(2, 12, 12) / 4, "b": normal(3, 12)}
@@ -53,23 +55,21 @@ def fused(path):
     onnxruntime.InferenceSession(path.read_bytes(), options)
 
 
-# Without VNNI, ONNX Runtime's sums of unsigned by signed bytes saturate, unless those have 7 bits.
-NARROW = {"reduce_range": True}
 # For each form: the steps that make it, and operators that it must then hold.
 FORMS = {
     "fused": ([fused], {"FusedGemm", "QuickGelu"}),
-    "dynamic": ([dynamic(per_channel=True, **NARROW)], {"MatMulInteger"}),
+    "dynamic": ([dynamic(per_channel=True)], {"MatMulInteger"}),
     "dynamic-unsigned": ([dynamic(weight_type=UNSIGNED, per_channel=True)], {"MatMulInteger"}),
     "dynamic-fused": ([dynamic(weight_type=UNSIGNED), fused], {"DynamicQuantizeMatMul"}),
     "qdq": ([static(QuantFormat.QDQ, SIGNED, SIGNED, per_channel=True)], {"QuantizeLinear"}),
     "qdq-16-4": ([static(QuantFormat.QDQ, QuantType.QUInt16, QuantType.QInt4)], {"QuantizeLinear"}),
     "qdq-fused": ([static(QuantFormat.QDQ, UNSIGNED, UNSIGNED), fused], {"QLinearMatMul"}),
     "operators": (
-        [static(QuantFormat.QOperator, UNSIGNED, SIGNED, per_channel=True, **NARROW)],
+        [static(QuantFormat.QOperator, UNSIGNED, SIGNED, per_channel=True)],
         {"QGemm", "QLinearAdd", "QLinearConcat", "QLinearSoftmax", "QLinearWhere"},
     ),
     "operators-signed": (
-        [static(QuantFormat.QOperator, SIGNED, SIGNED, **NARROW)],
+        [static(QuantFormat.QOperator, SIGNED, SIGNED)],
         {"QLinearLeakyRelu", "QLinearMatMul", "QLinearMul", "QLinearSigmoid"},
     ),
 }
@@ -96,6 +96,7 @@ def outputs(models):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_agrees_with_onnx_runtime(models, outputs, form):
     assert FORMS[form][1] <= {node.op_type for node in models[form].graph.node}
+    make_products_unsigned(models[form].graph)
     for name, expected in run_reference(models[form], INPUTS).items():
         np.testing.assert_allclose(outputs[form][name], expected, 0, 1e-4 * np.abs(expected).max())
 
@@ -106,3 +107,12 @@ def test_an_integer_product_stores_neither_its_terms_nor_wider_weights():
     function = imported(make_model(body, {"a": a}, constants, {"y": "int32"}))
     assert max(weight.nbytes for weight in function.weights.values()) == b.nbytes
     assert max(np.prod(shape_of(var)) for var in function.nodes) == a.size
+
+
+def test_the_largest_signed_weights_validate(tmp_path):
+    """ONNX Runtime's own sums of these saturate on some CPUs."""
+    weights = {"w": np.full((64, 16), 127, np.int8), "s": np.float32(1e-3)}
+    inputs = {"x": np.ones((2, 64), np.float32)}
+    model = make_model("y = com.microsoft.DynamicQuantizeMatMul(x, w, s)", inputs, weights)
+    onnx.save(model, tmp_path / "model.onnx")
+    assert tvm_qwen.validate(tmp_path / "model.onnx", inputs=inputs, harts=1).verdict == "PASS"

@@ -23,6 +23,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.validation.graph_reference import GraphReference
 from tvm_qwen.validation.reference import Computation, Expected, Keep, ReferenceFailedError, Routes
 from tvm_qwen.validation.rounding import Rounding
+from tvm_qwen.validation.unsigned_products import make_products_unsigned
 
 _MICROSOFT = "com.microsoft"
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -46,6 +47,7 @@ class OnnxReference:
         self._check_inputs(package)
         self._proto = self._model.proto
         self._proto.ir_version = min(self._proto.ir_version, _MAX_IR_VERSION)
+        make_products_unsigned(self._proto.graph)
         self._weights = self._take_weights()
         for graph in graphs(self._proto.graph):
             self._widen(graph)
@@ -75,7 +77,7 @@ class OnnxReference:
 
     def index_bound(self, input_name: str) -> int | None:
         aliases, bounds = {input_name}, []
-        for node in self._proto.graph.node:
+        for node in (node for graph in graphs(self._proto.graph) for node in graph.node):
             if node.op_type in _KEEPS_VALUES and node.input[0] in aliases:
                 aliases.update(node.output)
             elif node.op_type.startswith(("Gather", "Scatter")) and node.input[1] in aliases:

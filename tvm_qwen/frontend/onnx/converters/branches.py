@@ -28,7 +28,8 @@ def if_(g: Builder, condition: Var, *, then_branch: Branch, else_branch: Branch)
     branches = {"then_branch": then_branch, "else_branch": else_branch}
     conditions = {"then_branch": condition, "else_branch": invert(g, condition)}
     # A merged decoder's inputs often have shapes that suit only one of its branches.
-    built, unfit = {}, {}
+    built: dict[str, list[Var]] = {}
+    unfit: dict[str, str] = {}
     for name, branch in branches.items():
         with g.only_if(conditions[name]):
             try:
@@ -42,7 +43,7 @@ def if_(g: Builder, condition: Var, *, then_branch: Branch, else_branch: Branch)
         pairs = list(zip(*built.values(), strict=True))
         differing = [(shape_of(a), shape_of(b)) for a, b in pairs if shape_of(a) != shape_of(b)]
         if not differing:
-            return [g.apply(WHERE, condition, *pair) for pair in pairs]
+            return [a if a.same_as(b) else g.apply(WHERE, condition, a, b) for a, b in pairs]
         shapes = "its branches give the shapes {} and {}".format(*map(list, differing[0]))
         unfit = {
             name: f"{shapes}, and the model declares the other."

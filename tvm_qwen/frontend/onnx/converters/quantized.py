@@ -58,8 +58,11 @@ def to_codes(g: Builder, steps: Var, zeros: Var, dtype: str, bits: int | None = 
     codes = g.apply(ROUND, steps)
     if zeros is not None:
         codes = g.apply(e.ADD, codes, g.cast(zeros, "float32"))
-    codes = g.map(e.MINIMUM, g.map(e.MAXIMUM, codes, limits.min >> spare), limits.max >> spare)
-    return g.cast(codes, dtype)
+    low, high = limits.min >> spare, limits.max >> spare
+    # Counted from the lowest code, which the cast then gives a NaN, as ONNX Runtime does.
+    held = g.map(e.MINIMUM, g.map(e.MAXIMUM, codes, low), high)
+    above = g.cast(g.map(e.SUBTRACT, held, low), "int32")
+    return g.cast(g.map(e.ADD, above, low), dtype)
 
 
 def _expand_packed(g: Builder, packed: Var, scales: Var, zeros: Var, bits: int, block: int) -> Var:
