@@ -38,5 +38,8 @@ enum tq_looseness tq_find_looseness(void) {
   if (bits_of(five / 3.0f) != 0x3FD55555) return TQ_LOOSE_DIVISION;
   if (bits_of(hidden(0x80000000) + 0.0f) != 0) return TQ_LOOSE_ZEROS;
   if (bits_of(hidden(1) * one) != 1) return TQ_LOOSE_SUBNORMALS;
+  if (!__builtin_isnan(hidden(0x7FC00000)) || !__builtin_isinf(hidden(0x7F800000))) {
+    return TQ_LOOSE_NON_FINITE;
+  }
   return TQ_STRICT;
 }

@@ -52,6 +52,7 @@ enum tq_looseness {
   TQ_LOOSE_DIVISION,
   TQ_LOOSE_ZEROS,
   TQ_LOOSE_SUBNORMALS,
+  TQ_LOOSE_NON_FINITE,
 };
 enum tq_looseness tq_find_looseness(void);
 

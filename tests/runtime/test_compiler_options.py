@@ -1,7 +1,9 @@
 """--cc and --mcpu: each builds what runs and is right, or is refused by name."""
 
+import os
 import re
 import shutil
+import signal
 
 import hand_model
 import pytest
@@ -105,6 +107,12 @@ def test_what_the_cpu_lacks_is_named(built, target, options, lacking):
         pass
 
 
+def test_an_illegal_instruction_on_the_host_names_the_cpu(built):
+    refused = pytest.raises(GuestError, match=r"SIGILL.* a CPU \(--mcpu baseline\)")
+    with Guest(built("host", mcpu="baseline")) as guest, refused:
+        guest.call("affine", after_call=lambda _: os.kill(guest.pid, signal.SIGILL))
+
+
 def test_an_exported_project_asks_qemu_for_its_extensions(built, tmp_path):
     project = export(
         built("qemu-virt", mcpu="rv64gcv_zifencei_zicntr_zba_zbb_zfh_zvl256b"), tmp_path / "a"
@@ -149,21 +157,26 @@ def test_options_that_keep_floats_strict_are_taken():
     Toolchain(VIRT, f"{ZIG} -O3 -fno-fast-math -ffp-contract=off -fdenormal-fp-math=ieee,ieee")
 
 
-@needs_gcc
 @pytest.mark.parametrize(
     "option",
-    [
-        "-ffast-math",
-        "-funsafe-math-optimizations",
-        "-ffp-contract=fast",
-        "-freciprocal-math",
-        "-fno-signed-zeros",
-    ],
+    ["-ffast-math", "-ffp-contract=fast", "-freciprocal-math", "-fno-signed-zeros"],
 )
+@needs_gcc
 def test_a_loose_option_that_a_wrapper_hides_is_named_too(tmp_path, option):
     cc = str(script(tmp_path / "cc", f'exec {GCC} "$@" {option}'))
     with (
-        pytest.raises(TvmQwenError, match=f"(?s){option.partition('=')[0]}"),
+        pytest.raises(TvmQwenError, match=option.partition("=")[0]),
         Guest(hand_model.build(tmp_path / "package", cc=cc), timeout=60),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("option", ["-funsafe-math-optimizations", "-fno-honor-nans"])
+def test_so_is_one_that_is_hidden_from_zig(tmp_path, option):
+    quiet = "-Wno-nan-infinity-disabled -Wno-overriding-option"
+    zig = script(tmp_path / "zig", f'exec {ZIG} "$@" {quiet} {option}')
+    with (
+        pytest.raises(GuestError, match=option),
+        Guest(hand_model.build(tmp_path / "package", cc=str(zig)), timeout=60),
     ):
         pass

@@ -28,6 +28,7 @@ _LOOSE_OPTIONS = {
     4: "-freciprocal-math",
     5: "-fno-signed-zeros",
     6: "-mdaz-ftz",
+    7: "-fno-honor-nans or -fno-honor-infinities",
 }
 _TRAP_CAUSES = (
     "misaligned instruction",

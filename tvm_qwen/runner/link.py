@@ -3,6 +3,7 @@
 import contextlib
 import math
 import select
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -131,10 +132,12 @@ class Link:
     def _ending(self) -> str:
         """Why the machine has gone."""
         ending, log = self._machine.obituary() + self._place(), self._machine.log()
+        package, mcpu = self._package, self._package.options.get("mcpu")
+        origin = f" (--mcpu {one_line(mcpu)})" if mcpu else ""
+        is_native = package.board.isa == "host"
+        if is_native and mcpu and self._machine.process.returncode == -signal.SIGILL:
+            return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
         if extension := self._machine.lacking_extension():
-            package = self._package
-            mcpu = package.options.get("mcpu")
-            origin = f" (--mcpu {one_line(mcpu)})" if mcpu else ""
             return (
                 f"{package.path} was built for the extension {extension}{origin}, which the CPU of "
                 f"{package.board.name} lacks in this QEMU; compile it without that, or use "
