@@ -15,7 +15,11 @@ from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.generation.text import Tokenizer
 
 CASES = CHECKPOINTS.parent / "cases"
-VARIANTS = list(map(json.loads, (CASES / "tokenizers.jsonl").read_text("utf-8").splitlines()))
+VARIANTS, FORMAT_2 = (
+    list(map(json.loads, (CASES / name).read_text("utf-8").splitlines()))
+    for name in ("tokenizers.jsonl", "tokenizers-format-2.jsonl")
+)
+GENERIC = {"tokenizer_class": "TokenizersBackend"}
 TEXT = "the 12 cat <a> sat<b>  was</s> 猫<|im_start|>user's e\u0301"
 
 
@@ -47,6 +51,17 @@ def test_tokens_are_those_of_transformers(variant, edited):
     tokenizer = tokenizer_of(edited(variant["case"], variant["files"]))
     assert tokenizer.encode(TEXT, "the text") == variant["ids"]
     assert tokenizer.decode(variant["ids"]) == variant["text"]
+
+
+@pytest.mark.parametrize("saved", FORMAT_2, ids=lambda saved: saved["name"])
+def test_a_file_that_tokenizers_1_saved_gives_that_librarys_tokens(saved, edited):
+    definition = json.dumps(saved["definition"])
+    checkpoint = edited(
+        "no-prefix", {"tokenizer.json": definition, "tokenizer_config.json": GENERIC}
+    )
+    for tokenizer in (Tokenizer(definition), tokenizer_of(checkpoint)):
+        assert tokenizer.encode(TEXT, "the text") == saved["ids"]
+        assert tokenizer.decode(saved["ids"]) == saved["text"]
 
 
 @pytest.mark.parametrize(

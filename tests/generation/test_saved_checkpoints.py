@@ -38,6 +38,7 @@ def command(capsys, monkeypatch, cache):
         ("added-tokens", " the cat<think>", ["--max-new-tokens", 4]),
         ("stop-special", " the", ["--max-new-tokens", 8, "--stop", "<|im_start|>"]),
         ("byte-fallback", "the 猫", ["--max-new-tokens", 8]),
+        ("split-metaspace", "the 12 cat", ["--max-new-tokens", 4]),
         ("vocab-merges", "<|im_start|> the cat", ["--max-new-tokens", 4]),
     ],
 )

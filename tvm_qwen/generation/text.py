@@ -10,6 +10,7 @@ from typing import Any, Self
 import tokenizers
 
 from tvm_qwen.errors import InputError
+from tvm_qwen.generation.tokenizer_format import in_first_format
 from tvm_qwen.package.package import Package
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -20,9 +21,17 @@ class Tokenizer:
 
     def __init__(self, definition: str, *, split_special_tokens: bool = False) -> None:
         """Raises ValueError for a definition that cannot be used."""
-        self._compiled = tokenizers.Tokenizer.from_str(definition).compile()
-        self._split_special_tokens = split_special_tokens
-        added = self._compiled.added_tokens
+        try:
+            saved = json.loads(definition)
+            if (usable := in_first_format(saved)) is not saved:
+                definition = json.dumps(usable)
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # noqa: BLE001 (tokenizers raises nothing narrower)
+            raise ValueError(str(error)) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = split_special_tokens
+        added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id_: token.content for id_, token in added.items() if token.special}
 
     @classmethod
@@ -40,7 +49,8 @@ class Tokenizer:
             raise InputError(f"cannot use {package.path / 'tokenizer.json'}: {error}") from None
 
     def id_of(self, token: str) -> int | None:
-        return self._compiled.token_to_id(token)
+        id_: int | None = self._tokenizer.token_to_id(token)
+        return id_
 
     def encode(self, text: str, name: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` lets the tokenizer add its own, such as a leading BOS."""
@@ -50,18 +60,14 @@ class Tokenizer:
             raise InputError(
                 f"{name} is not valid Unicode at character {error.start + 1}; give it as UTF-8"
             ) from None
-        encoding = self._compiled.encode(
-            text,
-            add_special_tokens=add_special_tokens,
-            encode_special_tokens=self._split_special_tokens,
-            padding=None,
-            truncation=None,
-        )
-        return encoding.ids
+        try:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # noqa: BLE001 (as above)
+            raise InputError(f"{name} cannot be tokenized: {error}") from None
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens, and ids that the tokenizer lacks, give no text."""
-        return self._compiled.decode(token_ids, skip_special_tokens=True)
+        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=True))
 
 
 class TextStream:

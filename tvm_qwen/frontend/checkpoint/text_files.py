@@ -13,6 +13,7 @@ from tvm_qwen.frontend.checkpoint.added_tokens import add_tokens, read_special_t
 from tvm_qwen.frontend.checkpoint.fields import Fields, read_text
 from tvm_qwen.frontend.checkpoint.tokenizer_classes import ByteLevelClass, tokenizer_class
 from tvm_qwen.generation.text import Tokenizer
+from tvm_qwen.generation.tokenizer_format import in_first_format
 from tvm_qwen.progress import Progress
 
 _DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -30,8 +31,9 @@ def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[s
     saved = Fields.read(folder / _DEFINITION) if _DEFINITION in texts else None
     if saved:
         _check(texts[_DEFINITION], saved.path)
-        kind = kind if kind and kind.fits(saved.values) else None
-        definition = kind.configure(saved.values, config) if kind else saved.values
+        definition = in_first_format(saved.values)
+        kind = kind if kind and kind.fits(definition) else None
+        definition = kind.configure(definition, config) if kind else definition
     elif isinstance(kind, ByteLevelClass) and _is_there(folder / _VOCABULARY):
         definition = kind.build(_read_vocabulary(folder), _read_merges(folder), config)
     else:
