@@ -1,5 +1,6 @@
 """Checksums of files that are large and partly holes."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Iterator
@@ -8,8 +9,14 @@ from pathlib import Path
 
 import xxhash
 
+from tvm_qwen import user_cache
+from tvm_qwen.errors import TvmQwenError
+from tvm_qwen.whole_file import write_whole
+
 # Small enough to be hashed while it is still in the processor's cache.
 _CHUNK_BYTES = 256 * 1024
+# Fewer zeros than this are hashed in a few milliseconds.
+_REMEMBER_FROM_HOLE_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,35 @@ class Checksum:
 
 
 def checksum(path: Path) -> Checksum:
+    """Always reads all the data. A large KV cache is gigabytes of holes, which are hashed once."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        data_bytes = sum(end - start for start, end in data_extents(file.fileno()))
+    if size - data_bytes < max(data_bytes, _REMEMBER_FROM_HOLE_BYTES):
+        return _hash_with_holes(path)
+    note = user_cache.part("hashes") / _hash_without_holes(path)
+    with contextlib.suppress(OSError, ValueError):
+        if len(remembered := note.read_text()) == 32:
+            return Checksum(size, remembered)
+    found = _hash_with_holes(path)
+    if _hash_without_holes(path) == note.name:  # or it was written to meanwhile
+        with contextlib.suppress(TvmQwenError):
+            write_whole(note, found.xxh3_128)
+    return found
+
+
+def _hash_without_holes(path: Path) -> str:
+    """Of the size, the data and where it lies, which together are the whole content."""
+    with path.open("rb", buffering=0) as file:
+        size, extents = os.fstat(file.fileno()).st_size, list(data_extents(file.fileno()))
+        digest = xxhash.xxh3_128(repr((size, extents)).encode())
+        for start, end in extents:
+            for at in range(start, end, _CHUNK_BYTES):
+                digest.update(os.pread(file.fileno(), min(_CHUNK_BYTES, end - at), at))
+    return digest.hexdigest()
+
+
+def _hash_with_holes(path: Path) -> Checksum:
     """Reads the file's data, and stands in zeros for its holes."""
     digest = xxhash.xxh3_128()
     zeros, buffer = memoryview(bytes(_CHUNK_BYTES)), memoryview(bytearray(_CHUNK_BYTES))
