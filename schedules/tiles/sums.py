@@ -25,7 +25,7 @@ def tile_sums(product: Product, rows: NDArray[Any], columns: NDArray[Any]) -> ND
 
 def _in_order(rows: NDArray[Any], columns: NDArray[Any], *, fused: bool) -> NDArray[Any]:
     """A product of two float32 is exact in float64, which is how an FMA takes it."""
-    wide = np.float64 if fused else np.float32
+    wide: Any = np.float64 if fused else np.float32
     a, b = (np.ascontiguousarray(np.moveaxis(x, -1, 0), wide) for x in (rows, columns))
     step = FMA_BLOCK if fused else len(a)
     total: Any = np.float32(0)

@@ -15,8 +15,10 @@ from tvm_qwen.ir.shapes import Expr, Index, TensorType
 from tvm_qwen.ir.weight import Array
 from tvm_qwen.schedules.tiles.tile import Tile
 
-# The runtime's functions of a real number are this near to the exact value.
-_FEW_ROUNDINGS = 2.0**-20
+
+def few_roundings(result: Array) -> Array:
+    """The `deviation` of an operator that rounds a few times, where `fold` rounds once."""
+    return np.asarray(np.abs(result) * 2.0**-20 + np.finfo(np.float32).tiny)
 
 
 class Kind(enum.IntEnum):
@@ -91,9 +93,7 @@ class Operator:
 
     def deviation(self, result: Array, *operands: Array) -> Array | None:
         """How far a kernel's elements may lie from `fold`'s `result`. None is not at all."""
-        if self.kind is Kind.VIEW or result.dtype != np.float32:
-            return None
-        return np.asarray(np.abs(result) * _FEW_ROUNDINGS + np.finfo(np.float32).tiny)
+        return None
 
     @property
     def tiles(self) -> tuple[Tile, ...]:

@@ -9,7 +9,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from tvm_qwen.ir.function import Function, Var
-from tvm_qwen.ir.graph import shape_of
+from tvm_qwen.ir.graph import dtype_of, shape_of
 from tvm_qwen.ir.kernel import Operand, block, literal, parameter, store
 from tvm_qwen.ir.operator import Kind
 from tvm_qwen.ir.ops.tiled import TiledMatMul
@@ -101,7 +101,8 @@ def _label(function: Function, group: Group) -> str:
 
 def _relax(function: Function, group: Group) -> Expr:
     steps = [
-        relax.VarBinding(var, relax.const(function.weights[var].load())) for var in group.scalars
+        relax.VarBinding(var, relax.const(function.weights[var].load(), dtype_of(var)))
+        for var in group.scalars
     ]
     steps += [relax.VarBinding(var, function.calls[var]) for var in group.members]
     body = relax.SeqExpr([relax.DataflowBlock(steps)], group.root)

@@ -46,10 +46,11 @@ class Comparison:
         self._seconds: dict[str, float] = {}
 
     def result(self, model: str, *, per_layer: bool) -> Validation:
-        with Spool() if per_layer else contextlib.nullcontext() as spool:
-            layers = spool and LayerComparison(
-                self._guest, self._trial, spool, self._padding, self._tolerance.as_compiled()
-            )
+        layers = None
+        with contextlib.ExitStack() as cleanup:
+            if per_layer:
+                spool, tight = cleanup.enter_context(Spool()), self._tolerance.as_compiled()
+                layers = LayerComparison(self._guest, self._trial, spool, self._padding, tight)
             if expectation := self._run_references(layers):
                 with self._guest:
                     self._run_guest(expectation, layers)
@@ -65,12 +66,12 @@ class Comparison:
             self._reference.name,
             self._tolerance,
             outputs,
-            layers and layers.nodes,
+            layers.nodes if layers else None,
             tuple(self._unchecked),
             self._seconds,
             as_compiled=self._as_compiled.finish(),
             same_experts=self._same_experts.finish(),
-            kernels=layers and layers.kernels,
+            kernels=layers.kernels if layers else None,
             entries=dict(self._entries),
             not_run=(*idle, *(item for part in parts if part for item in part.not_run)),
         )
@@ -104,7 +105,7 @@ class Comparison:
 
     def _compare_outputs(self, expectation: Expectation, layers: LayerComparison | None) -> None:
         guest, missing = self._guest, dict.fromkeys(self._reference.output_names)
-        guest.watcher = layers and layers.observe
+        guest.watcher = layers.observe if layers else None
         for piece in self._trial.run(guest, self._progress):
             if piece.output not in self._reference.output_names:
                 self._unchecked.append(f"the reference has no output {piece.output!r}")

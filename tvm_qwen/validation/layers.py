@@ -92,7 +92,8 @@ class LayerComparison:
         if not tensor.per_row:
             return self._spool.get(tensor.name)
         rows = self._trial.rows
-        return self._spool.get(tensor.name, slice(rows.min(), rows.max() + 1))[rows - rows.min()]
+        span = self._spool.get(tensor.name, slice(rows.min(), rows.max() + 1))
+        return span.take(rows - rows.min(), axis=0)
 
     def _measure(self, check: NodeCheck, own: Array, free: Array, expected: Array) -> None:
         padded = self._padding.rows(own.shape)

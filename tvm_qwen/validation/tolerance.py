@@ -18,7 +18,7 @@ MAX_RELATIVE_ERROR = 0.05
 _NODE_NOISE = 1e-4
 # A last bit decides which way an activation is rounded, so a package and its rounded reference lie
 # about as far apart as that rounding moves either. This many times as far is allowed.
-_DRIFTS = 4
+_DRIFTS = 3
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import ir, relax, tirx
 
 from tvm_qwen.ir.kernel import Element, Operand, c_call
-from tvm_qwen.ir.operator import Kind, Operator, register
+from tvm_qwen.ir.operator import Kind, Operator, few_roundings, register
 from tvm_qwen.ir.shapes import Expr, Index, TensorType, broadcast_shapes
 from tvm_qwen.ir.weight import Array
 
@@ -36,6 +36,8 @@ class Elementwise(Operator):
     # The type of the result, where it is not that of the last operand.
     dtype: str | None = field(default=None, repr=False)
     accepts: str = field(default=ANY, repr=False)
+    # Whether `numpy` and `scalar` give the same bits.
+    is_exact: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         register(self.name, lambda _: self)
@@ -51,6 +53,9 @@ class Elementwise(Operator):
 
     def fold(self, *operands: Array) -> Array:
         return np.asarray(self.numpy(*operands))
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        return None if self.is_exact or result.dtype.kind != "f" else few_roundings(result)
 
     def element(self, *operands: Operand) -> Element:
         return lambda index: self.scalar(*(operand.broadcast(index) for operand in operands))
@@ -150,9 +155,11 @@ def _operator(
     accepts: str,
     real: Scalar | None = None,
     result: str | None = None,
+    *,
+    is_exact: bool = True,
 ) -> Elementwise:
     scalar = by_type(name.partition(".")[2], real, result)
-    return Elementwise(name, numpy, scalar, result, accepts)
+    return Elementwise(name, numpy, scalar, result, accepts, is_exact)
 
 
 def _swiglu(gate: Array, up: Array) -> Any:
@@ -167,7 +174,7 @@ DIVIDE = _operator("relax.divide", _divide, NUMBER)
 # The remainder has the sign of the dividend in MOD, and of the divisor in FLOOR_MOD.
 MOD = _operator("relax.mod", partial(_remainder, np.fmod), NUMBER)
 FLOOR_MOD = _operator("relax.floor_mod", partial(_remainder, np.mod), NUMBER)
-POWER = _operator("relax.power", _power, NUMBER)
+POWER = _operator("relax.power", _power, NUMBER, is_exact=False)
 MAXIMUM = _operator("relax.maximum", np.maximum, ANY)
 MINIMUM = _operator("relax.minimum", np.minimum, ANY)
 NEGATE = _operator("relax.negative", np.negative, NUMBER)
@@ -187,4 +194,4 @@ SHIFT_RIGHT = _operator("relax.right_shift", np.right_shift, INTEGER)
 WHERE = Elementwise("relax.where", np.where, tirx.Select)
 
 ZERO_NAN = _operator("tq.zero_nan", lambda x: np.where(np.isnan(x), 0, x), REAL)
-SWIGLU = _operator("tq.swiglu", _swiglu, REAL)
+SWIGLU = _operator("tq.swiglu", _swiglu, REAL, is_exact=False)

@@ -10,9 +10,9 @@ from tvm_qwen.ir.ops.elementwise import REAL, Elementwise, in_c
 from tvm_qwen.ir.weight import Array
 
 
-def _function(name: str, numpy: Callable[[Array], Any]) -> Elementwise:
+def _function(name: str, numpy: Callable[[Array], Any], *, is_exact: bool = False) -> Elementwise:
     scalar = in_c(f"tq_{name.partition('.')[2]}")
-    return Elementwise(name, lambda x: numpy(x.astype(np.float64)), scalar, accepts=REAL)
+    return Elementwise(name, lambda x: numpy(x.astype(np.float64)), scalar, None, REAL, is_exact)
 
 
 _erfc = np.vectorize(math.erfc, [np.float64])
@@ -22,10 +22,10 @@ def _gelu_tanh(x: Array) -> Any:
     return x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
 
 
-FLOOR = _function("relax.floor", np.floor)
-CEIL = _function("relax.ceil", np.ceil)
-ROUND = _function("relax.round", np.rint)
-SQRT = _function("relax.sqrt", np.sqrt)
+FLOOR = _function("relax.floor", np.floor, is_exact=True)
+CEIL = _function("relax.ceil", np.ceil, is_exact=True)
+ROUND = _function("relax.round", np.rint, is_exact=True)
+SQRT = _function("relax.sqrt", np.sqrt, is_exact=True)
 EXP = _function("relax.exp", np.exp)
 EXPM1 = _function("tq.expm1", np.expm1)
 LOG = _function("relax.log", np.log)

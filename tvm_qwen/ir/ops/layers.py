@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from tvm_qwen.ir.kernel import Element, Operand, c_call, compute, literal, reduce
-from tvm_qwen.ir.operator import Kind, Operator
+from tvm_qwen.ir.operator import Kind, Operator, few_roundings
 from tvm_qwen.ir.ops.elementwise import REAL, check_type
 from tvm_qwen.ir.ops.views import Broadcast
 from tvm_qwen.ir.shapes import Expr, Index, TensorType
@@ -27,6 +27,9 @@ class RmsNorm(Operator, name="tq.rms_norm"):
     def fold(self, x: Array) -> Array:
         mean = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
         return np.asarray(x / np.sqrt(mean + self.epsilon))
+
+    def deviation(self, result: Array, *operands: Array) -> Array:
+        return few_roundings(result)
 
     def element(self, x: Operand) -> Element:
         squares = reduce(
@@ -58,6 +61,9 @@ class Softmax(Operator, name="tq.softmax"):
     def fold(self, x: Array) -> Array:
         powers = np.exp(x - x.max(axis=-1, keepdims=True), dtype=np.float64)
         return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+    def deviation(self, result: Array, *operands: Array) -> Array:
+        return few_roundings(result)
 
     def element(self, x: Operand) -> Element:
         peak = reduce(

@@ -85,7 +85,7 @@ class CacheStore(Operator, name="tq.cache_store"):
 
     def fold(self, cache: Array, x: Array, *addressing: Array) -> Array:
         positions, sequences, table = addressing
-        row, head, feature = np.indices(x.shape, sparse=True)
+        row, head, feature = np.ix_(*map(range, x.shape))
         block, token = np.divmod(positions[row], BLOCK_TOKENS)
         lane, k = (token, feature) if self.panel_of == "tokens" else (feature, token)
         updated, cell = cache.copy(), cache.shape[-1]

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from tvm_qwen.ir.kernel import Element, Operand, c_call, literal, reduce
-from tvm_qwen.ir.operator import Kind, Operator
+from tvm_qwen.ir.operator import Kind, Operator, few_roundings
 from tvm_qwen.ir.ops import elementwise
 from tvm_qwen.ir.ops.elementwise import ANY, NUMBER, REAL, by_type, check_type
 from tvm_qwen.ir.shapes import Expr, Index, TensorType, broadcast_shapes, int64
@@ -66,6 +66,16 @@ class Reduce(Operator, name="tq.reduce"):
         if self.how == "mean":
             return elementwise.DIVIDE.fold(np.asarray(total), np.asarray(x.shape[-1], total.dtype))
         return np.asarray(np.log(total) if self.how == "log_sum" else total)
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        """NumPy sums in pairs, which matters where the terms cancel."""
+        if result.dtype.kind != "f" or self.how in ("max", "min"):
+            return None
+        sizes = np.abs(operands[0]).sum(axis=-1, keepdims=True, dtype=np.float64)
+        cancelled = {"product": 0, "log_sum": sizes / np.exp(result, dtype=float)}.get(
+            self.how, sizes
+        )
+        return np.asarray(few_roundings(result) + 2.0**-40 * cancelled)
 
     def element(self, x: Operand) -> Element:
         wide = _accumulator(self.how, x.dtype)
