@@ -13,7 +13,7 @@ TORCH_VENV := build/torch-venv
 .DELETE_ON_ERROR:
 
 demo: setup
-	$(BIN)/python -m tvm_qwen.demo $(if $(MODEL),"$$MODEL")
+	$(BIN)/python -m tvm_qwen.cli.demo $(if $(MODEL),"$$MODEL")
 
 test: setup lint
 	$(BIN)/pytest --numprocesses auto --dist worksteal
@@ -22,6 +22,7 @@ lint: install-$(FROM)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # BENCH="decode int8 --models DIR" picks sections, and says where the seeded models are kept.
 bench: setup

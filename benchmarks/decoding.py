@@ -7,8 +7,8 @@ import numpy as np
 
 from harness import GIB, Finished, Harness, command
 from tvm_qwen.generation.engine import Engine
-from tvm_qwen.generation.language_model import LanguageModel
 from tvm_qwen.generation.sampling import Sampling
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
 

@@ -10,8 +10,8 @@ import tvm_qwen
 from harness import GIB, Finished, Harness, command
 from seeded_models import ROOT
 from time_slices import in_turns
-from tvm_qwen.ir.weight import Array
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.arrays import Array
 
 _POSITIONS = 256
 

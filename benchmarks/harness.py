@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from seeded_models import SeededModels
-from tvm_qwen.target.process import supervised
-from tvm_qwen.timing.floor import FmaFloor
-from tvm_qwen.timing.host import peak_memory
+from tvm_qwen.measure.floor import FmaFloor
+from tvm_qwen.measure.host import peak_memory
+from tvm_qwen.system.process import supervised
 
 GIB = 2**30
 

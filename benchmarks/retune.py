@@ -8,8 +8,8 @@ import tvm_qwen
 from seeded_models import DEFAULT_FOLDER, ROOT, SeededModels
 from tvm_qwen.cli.console import Console
 from tvm_qwen.cli.main import guarded
+from tvm_qwen.system.whole_file import write_whole
 from tvm_qwen.tuning.result import HEADER
-from tvm_qwen.whole_file import write_whole
 
 TRIALS = {"forward-fixed": 144, "generate-fixed": 72, "generate-int8": 72}
 

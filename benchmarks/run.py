@@ -10,10 +10,10 @@ from harness import Harness
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, SeededModels
 from tiles import tiles
 from tuners import tuning
+from tvm_qwen.measure.floor import fma_floor
+from tvm_qwen.measure.host import measured_on
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
-from tvm_qwen.timing.floor import fma_floor
-from tvm_qwen.timing.host import measured_on
 
 DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, tuning)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}

@@ -3,12 +3,12 @@
 import contextlib
 
 from harness import Harness
-from tvm_qwen.options import CompileOptions
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.measure.slices import SLICE_WORK, Specimen, build_specimens, sliced
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import MatmulShape, Numerics, blocked
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
-from tvm_qwen.timing.specimen import SLICE_WORK, Specimen, build_specimens, sliced
 
 _ROWS, _DEPTH, _COLUMNS = 240, 1024, 3072
 _ROUNDS = 100

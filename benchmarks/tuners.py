@@ -8,11 +8,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from harness import Harness, command
-from tvm_qwen.options import CompileOptions
-from tvm_qwen.progress import SILENT
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.records import read_records
 from tvm_qwen.schedules.choices import Chooser, Overridden
-from tvm_qwen.tuning.race import Track, race
-from tvm_qwen.tuning.records import read_records
+from tvm_qwen.system.progress import SILENT
+from tvm_qwen.tuning.trials import Track, race
 
 _ROWS, _DEPTH, _COLUMNS = 90, 768, 1200
 _TRIALS = 48

@@ -22,12 +22,12 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
-from tvm_qwen.compiler import compile as compile_model
-from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.onnx.converters import CONVERTERS
-from tvm_qwen.frontend.onnx.importer import DynamicShapeError, import_onnx
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.api.compile import compile as compile_model
+from tvm_qwen.compiler.frontend.onnx.converters import CONVERTERS
+from tvm_qwen.compiler.frontend.onnx.importer import DynamicShapeError, import_onnx
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
 
 DOCS = Path(__file__).parent.parent / "docs" / "operators.md"
 # Cases share a package, since building one takes far longer than running it.

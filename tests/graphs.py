@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tvm_qwen.compiler import build, design
-from tvm_qwen.frontend.model import Model
-from tvm_qwen.options import CompileOptions
+from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.pipeline import build, design
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.target.toolchain import Toolchain
 

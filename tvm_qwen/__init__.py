@@ -7,22 +7,22 @@ because TVM takes seconds to load and running a package needs none of it.
 import importlib
 from typing import TYPE_CHECKING
 
-from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError
 
 if TYPE_CHECKING:
-    from tvm_qwen.comparison.contest import bench
-    from tvm_qwen.compiler import compile  # noqa: A004
+    from tvm_qwen.api.bench import bench
+    from tvm_qwen.api.compile import compile  # noqa: A004
+    from tvm_qwen.api.doctor import doctor
+    from tvm_qwen.api.generate import chat, generate
+    from tvm_qwen.api.inspect import inspect
+    from tvm_qwen.api.run import run
+    from tvm_qwen.api.tune import tune
+    from tvm_qwen.api.validate import validate
+    from tvm_qwen.compiler.options import CompileFlags
     from tvm_qwen.generation.sampling import Sampling
-    from tvm_qwen.health import doctor
-    from tvm_qwen.inspection import inspect
-    from tvm_qwen.options import CompileFlags
     from tvm_qwen.package.export import export
     from tvm_qwen.package.package import Package
-    from tvm_qwen.progress import Progress
-    from tvm_qwen.running.generate import chat, generate
-    from tvm_qwen.running.run import run
-    from tvm_qwen.tuning.tuner import tune
-    from tvm_qwen.validation.validate import validate
+    from tvm_qwen.system.progress import Progress
 
 __all__ = [
     "CompileFlags",
@@ -45,20 +45,20 @@ __all__ = [
 
 # No submodule may have one of these names: importing it would replace the function.
 _HOMES = {
-    "CompileFlags": "options",
+    "CompileFlags": "compiler.options",
     "Package": "package.package",
-    "Progress": "progress",
+    "Progress": "system.progress",
     "Sampling": "generation.sampling",
-    "bench": "comparison.contest",
-    "chat": "running.generate",
-    "compile": "compiler",
-    "doctor": "health",
+    "bench": "api.bench",
+    "chat": "api.generate",
+    "compile": "api.compile",
+    "doctor": "api.doctor",
     "export": "package.export",
-    "generate": "running.generate",
-    "inspect": "inspection",
-    "run": "running.run",
-    "tune": "tuning.tuner",
-    "validate": "validation.validate",
+    "generate": "api.generate",
+    "inspect": "api.inspect",
+    "run": "api.run",
+    "tune": "api.tune",
+    "validate": "api.validate",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still refuses a misspelt name

@@ -11,12 +11,7 @@ values, only the last is written back.
 import itertools
 import math
 
-from tvm_qwen.schedules.tiles.tile import (
-    INT8_BIAS,
-    INT8_WEIGHT_LINES,
-    Product,
-    Tile,
-)
+from tvm_qwen.schedules.tiles.tile import INT8_BIAS, INT8_WEIGHT_LINES, Product, Tile
 
 _SUMS, _LHS, _RHS, _END = "a0", "a1", "a2", "a3"
 _SCRATCH = [*(f"t{n}" for n in range(7)), "a4", "a5", "a6", "a7"]

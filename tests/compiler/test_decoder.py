@@ -9,15 +9,16 @@ import pytest
 from safetensors.numpy import save_file
 
 from graphs import SANITIZED, needs_gcc
-from tvm_qwen.compiler import compile, design  # noqa: A004
-from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
-from tvm_qwen.frontend.checkpoint.config import read_config
-from tvm_qwen.frontend.model import import_model
-from tvm_qwen.generation.logits import logits
-from tvm_qwen.options import CompileOptions
+from tvm_qwen.api.compile import compile  # noqa: A004
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.compiler.frontend.checkpoint.config import read_config
+from tvm_qwen.compiler.frontend.model import import_model
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.pipeline import design
+from tvm_qwen.reference.numpy_model import NumpyModel
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.validation.numpy_model import NumpyModel
+from tvm_qwen.runner.logits import logits
+from tvm_qwen.system.errors import InputError
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 
@@ -39,7 +40,7 @@ def whole_and_stepped(folder, output, ids, **flags):
 
 
 # What the other stored checkpoints vary, Llama 3's RoPE table and how experts are saved, is settled
-# before any code is generated. tests/checkpoint holds that against transformers.
+# before any code is generated. tests/compiler/frontend/checkpoint holds that against transformers.
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

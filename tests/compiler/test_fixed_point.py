@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphs import booted, compile_function, forward, run_function
-from tvm_qwen.errors import InputError, TvmQwenError
-from tvm_qwen.ir.function import Origin
-from tvm_qwen.ir.graph import Graph
-from tvm_qwen.ir.ops.indexing import Gather
-from tvm_qwen.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.function import Origin
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.errors import InputError, TvmQwenError
 
 M, K, N = 5, 37, 11
 SEEDS = st.integers(0, 2**32 - 1)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphs import run_function
-from tvm_qwen.ir.graph import Graph
-from tvm_qwen.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
 
 DEPTH, COLUMNS = 256, 32
 FEATURES = 10 ** np.random.default_rng(1).uniform(-6, 6, DEPTH)

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from tvm import sym
 
 from graphs import compile_function, run_function
-from tvm_qwen.errors import InputError
-from tvm_qwen.ir.function import Origin
-from tvm_qwen.ir.graph import Graph
-from tvm_qwen.ir.ops.elementwise import ADD, SWIGLU
-from tvm_qwen.ir.ops.layers import RmsNorm, Softmax
-from tvm_qwen.ir.ops.matmul import MatMul
-from tvm_qwen.ir.shapes import int64, reshape_index
-from tvm_qwen.passes.call_list import flatten
-from tvm_qwen.passes.pipeline import run_passes
-from tvm_qwen.passes.workspace import with_reuse
+from tvm_qwen.compiler.ir.function import Origin
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.elementwise import ADD, SWIGLU
+from tvm_qwen.compiler.ir.ops.layers import RmsNorm, Softmax
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.shapes import int64, reshape_index
+from tvm_qwen.compiler.passes.call_list import flatten
+from tvm_qwen.compiler.passes.pipeline import run_passes
+from tvm_qwen.compiler.passes.workspace import with_reuse
 from tvm_qwen.schedules.choices import Chooser
+from tvm_qwen.system.errors import InputError
 
 QUICK = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 

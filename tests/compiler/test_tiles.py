@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from graphs import booted, compile_function, forward, run_function
-from tvm_qwen.frontend.onnx.importer import import_onnx
-from tvm_qwen.ir.graph import Graph
-from tvm_qwen.ir.ops.matmul import MatMul
-from tvm_qwen.ir.shapes import ROWS
+from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.shapes import ROWS
 from tvm_qwen.schedules.tiles.riscv import assembly_tile
 from tvm_qwen.schedules.tiles.tile import (
     INT8_ACTIVATION_BITS,

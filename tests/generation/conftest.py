@@ -12,7 +12,7 @@ def compiled(tmp_path_factory):
 
     @functools.cache
     def build(name, **options):
-        from tvm_qwen.compiler import compile as compile_model
+        from tvm_qwen.api.compile import compile as compile_model
 
         output = tmp_path_factory.mktemp(name) / "package"
         return compile_model(CHECKPOINTS / name, output, **options).package

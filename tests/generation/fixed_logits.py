@@ -4,13 +4,13 @@ import contextlib
 
 import numpy as np
 
-from tvm_qwen.codegen.image import build_package
-from tvm_qwen.generation.language_model import LanguageModel
+from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.generation.scheduler import Plan, Sequence
 from tvm_qwen.generation.token_loop import TokenLoop
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.program import Entry, Program, Tensor
-from tvm_qwen.progress import SILENT
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.memory_map import plan_memory
 from tvm_qwen.target.toolchain import Toolchain

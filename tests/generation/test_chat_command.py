@@ -12,8 +12,8 @@ import sys
 import pytest
 
 from tvm_qwen import Sampling, chat
-from tvm_qwen.escaping import harmless
 from tvm_qwen.package.metadata import METADATA, encode
+from tvm_qwen.system.escaping import harmless
 
 CTRL_A, CTRL_C, CTRL_D, UP = "\x01", "\x03", "\x04", "\x1b[A"
 COMMAND = [sys.executable, "-m", "tvm_qwen", "chat"]

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from tvm_qwen import generate
-from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.generation.chat import Chat
 from tvm_qwen.generation.engine import Engine
-from tvm_qwen.generation.logits import logits
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.generation.text import Tokenizer
+from tvm_qwen.reference.numpy_model import NumpyModel
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.validation.numpy_model import NumpyModel
+from tvm_qwen.runner.logits import logits
+from tvm_qwen.system.errors import InputError
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 GREEDY = Sampling(greedy=True, max_new_tokens=24)

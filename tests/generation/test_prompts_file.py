@@ -1,7 +1,7 @@
 import pytest
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.generation.prompts import read_prompts
+from tvm_qwen.system.errors import InputError
 
 LINES = ['{"prompt": "a\u2028é"}', "", "  ", '{"prompt": null, "prompt_ids": [1, 2]}']
 

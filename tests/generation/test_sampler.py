@@ -9,9 +9,9 @@ from fixed_logits import booted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.generation.sampling import SamplerSettings, Sampling
-from tvm_qwen.progress import SILENT
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.progress import SILENT
 
 STORED = Path(__file__).parents[1] / "data" / "sampling.jsonl"
 CASES = [*map(json.loads, STORED.read_text().splitlines())]

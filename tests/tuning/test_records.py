@@ -8,10 +8,10 @@ import pytest
 
 import tvm_qwen
 from one_matmul import DEPTH, ROWS, SHAPE, save_model
-from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.compiler.recorded import Recorded, shipped_files
+from tvm_qwen.compiler.records import Record, append_records, read_records
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan
-from tvm_qwen.tuning.recorded import Recorded, shipped_files
-from tvm_qwen.tuning.records import Record, append_records, read_records
+from tvm_qwen.system.errors import InputError, TvmQwenError
 
 SLOW = MatmulPlan(1, 1, 3, 1, 1, winograd=False)
 BEST = Record("best", "riscv64", (SHAPE,), (SLOW,), (0.5,), (0.9,), None, {"qemu": "7.2"})

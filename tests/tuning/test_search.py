@@ -4,14 +4,14 @@ import signal
 
 import pytest
 
-from tvm_qwen.errors import InputError
+from tvm_qwen.compiler.records import Record
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.tuning import final
-from tvm_qwen.tuning.race import Outcome, compare
-from tvm_qwen.tuning.records import Record
 from tvm_qwen.tuning.search import Learner, Search
 from tvm_qwen.tuning.tasks import Task, quota, select
+from tvm_qwen.tuning.trials import Outcome, compare
 
 PAIR = tuple(MatmulShape("int8", 1, rows, 3072, 1024, True) for rows in (1, 64))
 DEFAULT = tuple(Chooser().matmuls(PAIR))

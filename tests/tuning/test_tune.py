@@ -15,17 +15,17 @@ import pytest
 import tvm_qwen
 from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
-from tvm_qwen.codegen import sources
-from tvm_qwen.options import CompileOptions
+from tvm_qwen.compiler.codegen import sources
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.records import Record, append_records, read_records
+from tvm_qwen.measure.slices import Specimen, build_specimens, sliced
 from tvm_qwen.package.program import Call, Entry
-from tvm_qwen.progress import SILENT
 from tvm_qwen.runner.guest import CallResult, CallTiming
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowPlan, RowShape
+from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
-from tvm_qwen.timing.specimen import Specimen, build_specimens, sliced
-from tvm_qwen.tuning.race import Track, race
-from tvm_qwen.tuning.records import Record, append_records, read_records
+from tvm_qwen.tuning.trials import Track, race
 
 MOE = Path(__file__).parents[1] / "data/checkpoints/qwen3-moe"
 ONE_HART = CompileOptions(harts=1)

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
-from tvm_qwen.comparison.result import HEADER
+from tvm_qwen.measure.bench_result import HEADER
 
 
 def add_arguments(parser: ArgumentParser) -> None:

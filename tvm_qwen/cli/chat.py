@@ -13,8 +13,8 @@ import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
 from tvm_qwen.cli.generate import add_sampling_flags, sampling, speed_text, summary
-from tvm_qwen.errors import InputError
 from tvm_qwen.generation.chat import Chat
+from tvm_qwen.system.errors import InputError
 
 _HELP = """\
 Ctrl-C stops an answer. A line that ends in \\ goes on to the next.

@@ -7,7 +7,7 @@ import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
 from tvm_qwen.package.metadata import IMAGE
-from tvm_qwen.reports.text import counted, size_text
+from tvm_qwen.system.text import counted, size_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TextIO
 
 from tvm_qwen.cli.meters import Bars, Lines, Meter
-from tvm_qwen.errors import TvmQwenError
-from tvm_qwen.escaping import harmless, one_line
-from tvm_qwen.reports.text import aligned, strict_json
+from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.system.escaping import harmless, one_line
+from tvm_qwen.system.text import aligned, strict_json
 
 
 class Console:

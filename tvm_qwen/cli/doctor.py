@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 import tvm_qwen
 from tvm_qwen.cli.console import Console
-from tvm_qwen.reports.text import size_text
+from tvm_qwen.system.text import size_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

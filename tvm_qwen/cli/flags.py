@@ -6,13 +6,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Literal, cast, get_args
 
-from tvm_qwen.options import (
+from tvm_qwen.compiler.options import (
     DEFAULT_CHUNK_ROWS,
     DEFAULT_MAX_LENGTH,
-    BootFlags,
     CompileFlags,
     RhsLayout,
 )
+from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.schedules.choices import Numerics
 
 MODEL_HELP = "an .onnx file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"

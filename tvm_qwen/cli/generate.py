@@ -10,7 +10,7 @@ from tvm_qwen.cli.console import Console
 from tvm_qwen.generation.answer import Completion, Token
 from tvm_qwen.generation.prompts import Prompt, read_prompts
 from tvm_qwen.generation.sampling import Sampling
-from tvm_qwen.reports.text import counted, duration_text
+from tvm_qwen.system.text import counted, duration_text
 
 DEFAULT_MAX_NEW_TOKENS = 256
 _CUT_SHORT = {"length": "Cut short by --max-new-tokens.", "context": "The context is full."}

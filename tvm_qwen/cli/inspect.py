@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 
 import tvm_qwen
+from tvm_qwen.api.inspect import Inspection
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
-from tvm_qwen.inspection import Inspection
 from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows
-from tvm_qwen.reports.text import counted, shape_text
+from tvm_qwen.system.text import counted, shape_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

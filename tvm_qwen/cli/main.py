@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from tvm_qwen.cli.console import Console
-from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError
 
 COMMANDS = {
     "compile": "compile a model into a package",

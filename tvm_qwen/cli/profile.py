@@ -5,12 +5,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from tvm_qwen.api.run import RunResult
 from tvm_qwen.cli.console import Console
-from tvm_qwen.errors import InputError, TvmQwenError
-from tvm_qwen.reports.text import duration_text
-from tvm_qwen.running.run import RunResult
-from tvm_qwen.timing.profile import Line, Profile
-from tvm_qwen.whole_file import check_writable, write_whole
+from tvm_qwen.measure.profile import Line, Profile
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.text import duration_text
+from tvm_qwen.system.whole_file import check_writable, write_whole
 
 _MODULES_SHOWN = 2
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import tvm_qwen
+from tvm_qwen.api.run import RunResult
 from tvm_qwen.cli import flags, profile
 from tvm_qwen.cli.console import Console
-from tvm_qwen.reports.text import duration_text, shape_text
-from tvm_qwen.running.inputs import FillMode
-from tvm_qwen.running.run import RunResult
+from tvm_qwen.runner.inputs import FillMode
+from tvm_qwen.system.text import duration_text, shape_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
-from tvm_qwen.errors import InputError
-from tvm_qwen.reports.text import counted
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.text import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,7 +58,7 @@ def execute(args: Namespace, console: Console) -> int:
 
 
 def _list(args: Namespace, console: Console) -> int:
-    from tvm_qwen.tuning.tuner import list_tasks
+    from tvm_qwen.api.tune import list_tasks
 
     tasks = list_tasks(args.model, progress=console, **flags.compile_flags(args))
     if args.json:

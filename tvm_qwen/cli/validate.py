@@ -7,9 +7,9 @@ from pathlib import Path
 import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
-from tvm_qwen.errors import InputError
-from tvm_qwen.validation import summary
-from tvm_qwen.validation.report import HTML_FILE, withdraw
+from tvm_qwen.reports import validation_text as summary
+from tvm_qwen.reports.validation import HTML_FILE, withdraw
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.result import Validation
 from tvm_qwen.validation.tolerance import DEFAULT_ATOL, DEFAULT_MAX_KL
 

@@ -3,12 +3,12 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.generation.answer import Completion, Token
 from tvm_qwen.generation.chat_template import ChatTemplate, Message
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, in_order
 from tvm_qwen.generation.prompts import Prompt
 from tvm_qwen.generation.sampling import Sampling
+from tvm_qwen.system.errors import InputError
 
 
 class Chat:

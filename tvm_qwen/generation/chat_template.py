@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from subprocess import PIPE
 from typing import Self
 
-from tvm_qwen.errors import InputError, TvmQwenError
-from tvm_qwen.escaping import harmless
 from tvm_qwen.generation import template_process
 from tvm_qwen.generation.text import read_json
 from tvm_qwen.package.package import Package
-from tvm_qwen.target.process import describe_exit, supervised
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.escaping import harmless
+from tvm_qwen.system.process import describe_exit, supervised
 
 Message = Mapping[str, str]
 """A `role` and its `content`."""

@@ -5,18 +5,18 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Self
 
-from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.generation.answer import Answer, Completion, Token
 from tvm_qwen.generation.block_pool import BlockPool
-from tvm_qwen.generation.language_model import LanguageModel
 from tvm_qwen.generation.prompts import Prompt
 from tvm_qwen.generation.sampling import SamplerSettings, Sampling, note_not_applied
 from tvm_qwen.generation.scheduler import Plan, Scheduler
 from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.generation.token_loop import TokenLoop
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
-from tvm_qwen.progress import SILENT, Progress
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.progress import SILENT, Progress
 
 PromptLike = str | Sequence[int] | Prompt
 DEFAULT_SAMPLING = Sampling()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.progress import SILENT, Progress
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import SILENT, Progress
 
 _KINDS = {"prompt": (str, "a string"), "prompt_ids": (list, "a list of token ids")}
 _EXAMPLE = '{"prompt": "..."} or {"prompt_ids": [1, 2, 3]}'

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.options import flag
-from tvm_qwen.progress import Progress
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import Progress
+from tvm_qwen.system.text import flag
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 

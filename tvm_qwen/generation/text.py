@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import tokenizers
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.generation.tokenizer_format import in_first_format
 from tvm_qwen.package.package import Package
+from tvm_qwen.system.errors import InputError
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 

@@ -6,12 +6,12 @@ from dataclasses import astuple
 
 import numpy as np
 
-from tvm_qwen.generation.language_model import LanguageModel
 from tvm_qwen.generation.sampling import SamplerSettings
 from tvm_qwen.generation.scheduler import Plan
-from tvm_qwen.progress import Progress
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.protocol import MAX_PAYLOAD, MONITOR, Frame, Kind, ProtocolError
+from tvm_qwen.system.progress import Progress
 
 _TENSORS = ("token_ids", "positions", "sequences", "picks", "logits")
 _ENTRIES = ("prefill", "decode", "prefill_head", "decode_head")

@@ -1,7 +1,7 @@
 """The QEMU options that boot a package, which supplies only names and numbers for them."""
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.package.metadata import Metadata
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.board import BoardSpec, Qemu
 from tvm_qwen.target.device_tree import PLACEMENTS, Placement
 from tvm_qwen.target.memory_map import MemoryMap

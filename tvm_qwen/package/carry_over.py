@@ -7,9 +7,9 @@ import stat
 from collections.abc import Set
 from pathlib import Path
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.package.metadata import METADATA
 from tvm_qwen.package.package import read_metadata
+from tvm_qwen.system.errors import InputError
 
 
 def carry_over(old: Path, new: Path) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import xxhash
 
-from tvm_qwen import user_cache
-from tvm_qwen.errors import TvmQwenError
-from tvm_qwen.whole_file import write_whole
+from tvm_qwen.system import user_cache
+from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.system.whole_file import write_whole
 
 # Small enough to be hashed while it is still in the processor's cache.
 _CHUNK_BYTES = 256 * 1024

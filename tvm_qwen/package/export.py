@@ -11,7 +11,6 @@ from pathlib import Path
 
 import jinja2
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments
 from tvm_qwen.package.checksum import copy_sparse
 from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS, Metadata
@@ -19,6 +18,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
 from tvm_qwen.package.qemu_cpu import LOWER_CASE_SINCE, cpu_arguments, cpu_switches
 from tvm_qwen.package.staging import check_vacant, staged
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.cpu import Cpu
 from tvm_qwen.target.device_tree import PLACEMENTS
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags

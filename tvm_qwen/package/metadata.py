@@ -13,9 +13,9 @@ import xxhash
 
 from tvm_qwen.package.checksum import Checksum
 from tvm_qwen.package.program import Program, Tensor
+from tvm_qwen.system.schema import SchemaError, decode, require
 from tvm_qwen.target.board import BoardSpec, check_features
 from tvm_qwen.target.memory_map import MemoryMap
-from tvm_qwen.target.schema import SchemaError, decode, require
 
 JSON = Any
 

@@ -8,8 +8,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from tvm_qwen import user_cache
-from tvm_qwen.errors import TvmQwenError
+from tvm_qwen.system import user_cache
+from tvm_qwen.system.errors import TvmQwenError
 
 
 def remember(image: Path) -> None:

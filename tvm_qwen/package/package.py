@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_qwen.errors import InputError
 from tvm_qwen.package.checksum import Checksum, checksum
 from tvm_qwen.package.metadata import JSON, METADATA, Metadata, NewerFormatError, parse
 from tvm_qwen.package.program import Program
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.schema import SchemaError
 from tvm_qwen.target.board import BoardSpec
 from tvm_qwen.target.memory_map import MemoryMap
-from tvm_qwen.target.schema import SchemaError
 
 _MAX_METADATA_BYTES = 256 * 2**20
 _REMEDY = "copy the package again, or compile it again"

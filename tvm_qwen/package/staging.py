@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.package.carry_over import carry_over, copy_attributes
 from tvm_qwen.package.metadata import FORMAT, IMAGE, METADATA, WEIGHTS
+from tvm_qwen.system.errors import InputError, TvmQwenError
 
 _STAGE_PREFIX = ".tvm-qwen-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -1,6 +1,6 @@
 """A memory map as the rows of a table."""
 
-from tvm_qwen.reports.text import size_text
+from tvm_qwen.system.text import size_text
 from tvm_qwen.target.memory_map import MemoryMap
 
 MEMORY_HEADER = ("region", "address", "size", "holds")

@@ -7,8 +7,8 @@ from typing import Literal
 
 from markupsafe import Markup
 
-from tvm_qwen.escaping import one_line
-from tvm_qwen.reports.text import figure_columns
+from tvm_qwen.system.escaping import one_line
+from tvm_qwen.system.text import figure_columns
 
 Tone = Literal["good", "bad", "unsure"]
 

@@ -11,13 +11,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.escaping import one_line
-from tvm_qwen.ir.weight import Array
 from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Entry, Tensor
-from tvm_qwen.progress import SILENT, Progress
 from tvm_qwen.runner.link import Link
 from tvm_qwen.runner.machine import start_machine
 from tvm_qwen.runner.placement import spread_harts
@@ -30,6 +26,10 @@ from tvm_qwen.runner.protocol import (
     Kind,
     ProtocolError,
 )
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.escaping import one_line
+from tvm_qwen.system.progress import SILENT, Progress
 
 _BOOT_SECONDS = 120
 _INSTRUCTIONS_PER_SECOND = 10**9

@@ -8,19 +8,13 @@ import sys
 import time
 from collections.abc import Iterator
 
-from tvm_qwen.escaping import one_line
 from tvm_qwen.package.package import Package
-from tvm_qwen.progress import SILENT, Progress
-from tvm_qwen.runner.faults import (
-    GuestError,
-    describe_place,
-    fault_error,
-    find_call,
-    refusal_error,
-)
+from tvm_qwen.runner.faults import GuestError, describe_place, fault_error, find_call, refusal_error
 from tvm_qwen.runner.machine import Machine
 from tvm_qwen.runner.pace import Pace
 from tvm_qwen.runner.protocol import MONITOR, Frame, Kind, ProtocolError, take_frame
+from tvm_qwen.system.escaping import one_line
+from tvm_qwen.system.progress import SILENT, Progress
 
 _PROGRESS_SECONDS = 0.2
 

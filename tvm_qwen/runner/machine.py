@@ -11,21 +11,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from tvm_qwen.errors import InputError, TvmQwenError
-from tvm_qwen.escaping import one_line
 from tvm_qwen.package import native_images
 from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments, qemu_of
 from tvm_qwen.package.checksum import copy_sparse
 from tvm_qwen.package.metadata import IMAGE, WEIGHTS
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.qemu_cpu import cpu_arguments, cpu_switches, extensions_in
-from tvm_qwen.reports.text import size_text
 from tvm_qwen.runner.memory import FileMemory, GuestMemory, QtestMemory
 from tvm_qwen.runner.placement import naming_arguments
 from tvm_qwen.runner.qemu import channel_arguments, find_qemu, qemu_version
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.escaping import one_line
+from tvm_qwen.system.host_limits import usable_memory
+from tvm_qwen.system.process import describe_exit, supervised
+from tvm_qwen.system.text import size_text
 from tvm_qwen.target.device_tree import placement_in
-from tvm_qwen.target.host_limits import usable_memory
-from tvm_qwen.target.process import describe_exit, supervised
 
 _LOG_BYTES = 4096
 _MEMORY_ACCESS_SECONDS = 60

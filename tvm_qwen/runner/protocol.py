@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_qwen.errors import TvmQwenError
+from tvm_qwen.system.errors import TvmQwenError
 
 MAX_PAYLOAD = 4096
 

@@ -5,9 +5,9 @@ import re
 import shutil
 import subprocess
 
-from tvm_qwen.errors import InputError, TvmQwenError
 from tvm_qwen.runner.faults import GuestError
-from tvm_qwen.target.process import supervised
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.process import supervised
 
 PROGRAM = "qemu-system-riscv64"
 
@@ -48,3 +48,11 @@ def channel_arguments(serial: int, memory: int, gdb: int | None) -> list[str]:
         *("-object", "qtest,id=qtest,chardev=memory,log=none"),
     ]
     return arguments if gdb is None else [*arguments, "-gdb", f"tcp:127.0.0.1:{gdb}", "-S"]
+
+
+def qemu_version_text(qemu: str | os.PathLike[str] | None) -> str:
+    program = find_qemu(qemu)
+    try:
+        return ".".join(map(str, qemu_version(program))) or "unknown"
+    except OSError as error:
+        raise TvmQwenError(f"cannot run {program}: {error.strerror}") from None

@@ -7,10 +7,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
-from tvm_qwen import resources
-from tvm_qwen.errors import InputError
-from tvm_qwen.target.host_limits import usable_cores
-from tvm_qwen.target.schema import decode, require
+from tvm_qwen.system import resources
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.host_limits import usable_cores
+from tvm_qwen.system.schema import decode, require
 
 FORMAT_VERSION = 1
 MAX_HARTS = 16

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tvm_qwen.errors import InputError
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.board import BoardSpec
 
 RUNTIME_FEATURES = ("m", "a", "f", "d", "zicsr")

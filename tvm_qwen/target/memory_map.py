@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tvm_qwen.errors import InputError
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.schema import require
 from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Ram, Region
 from tvm_qwen.target.device_tree import PLACEMENTS, Placement, fixed_trees
-from tvm_qwen.target.schema import require
 
 WEIGHT_ALIGNMENT = 64
 BUNDLE_HEADER_BYTES = 64

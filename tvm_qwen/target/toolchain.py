@@ -12,13 +12,13 @@ from pathlib import Path
 
 import xxhash
 
-from tvm_qwen import resources, user_cache
-from tvm_qwen.errors import InputError, TvmQwenError
+from tvm_qwen.system import resources, user_cache
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.process import describe_exit, supervised
+from tvm_qwen.system.whole_file import whole_file
 from tvm_qwen.target.board import Board
 from tvm_qwen.target.cpu import RUNTIME_FEATURES, Cpu, resolve_cpu
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, loosens_floats
-from tvm_qwen.target.process import describe_exit, supervised
-from tvm_qwen.whole_file import whole_file
 
 # Files by their relative paths.
 Tree = Mapping[str, bytes]

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tvm_qwen.tuning.race import Outcome, Plans
-from tvm_qwen.tuning.records import Record
+from tvm_qwen.compiler.records import Record
+from tvm_qwen.tuning.trials import Outcome, Plans
 
 _FINALISTS = 3
 # Trials this much slower than the default need no second look.

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_qwen.reports.text import counted, duration_text
+from tvm_qwen.compiler.records import Record
+from tvm_qwen.measure.slices import describe
 from tvm_qwen.schedules.choices import MatmulPlan, RowPlan
-from tvm_qwen.timing.specimen import describe
-from tvm_qwen.tuning.records import Record
+from tvm_qwen.system.text import counted, duration_text
 from tvm_qwen.tuning.tasks import Task
 
 HEADER = ("task", "kernel", "calls", "trials", "default", "best", "gain", "schedule")

@@ -15,9 +15,9 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_qwen.compiler.records import Record
 from tvm_qwen.schedules.spaces import Space
-from tvm_qwen.tuning.race import Plans
-from tvm_qwen.tuning.records import Record
+from tvm_qwen.tuning.trials import Plans
 
 Tuner = Literal["xgb", "random"]
 

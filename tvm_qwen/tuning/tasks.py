@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm_qwen.errors import InputError
+from tvm_qwen.measure.slices import describe, work
+from tvm_qwen.measure.workload import Group, Use
 from tvm_qwen.schedules.choices import RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace, Space
-from tvm_qwen.timing.census import Group, Use
-from tvm_qwen.timing.specimen import describe, work
+from tvm_qwen.system.errors import InputError
 
 # What every task gets, however little of the time is its own, if there are trials enough.
 _FEWEST_TRIALS = 4

@@ -7,16 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.checkpoint.checkpoint import Checkpoint
-from tvm_qwen.generation.language_model import LanguageModel
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
-from tvm_qwen.progress import Progress
-from tvm_qwen.running.signature import LOGITS, TOKEN_IDS
-from tvm_qwen.validation.numpy_model import NumpyModel
+from tvm_qwen.package.signature import LOGITS, TOKEN_IDS
+from tvm_qwen.reference.matrix import Matrix, Rounding
+from tvm_qwen.reference.numpy_model import NumpyModel
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import Progress
 from tvm_qwen.validation.reference import RUNNING, Expected, Keep, Routes
-from tvm_qwen.validation.rounding import Matrix, Rounding
 from tvm_qwen.validation.trial import POSITIONS, SEQUENCES
 
 

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tvm_qwen.ir.weight import Array
-from tvm_qwen.progress import Progress
-from tvm_qwen.reports.text import counted, shape_text
 from tvm_qwen.runner.faults import GuestError
-from tvm_qwen.running.forward import RecordingGuest
+from tvm_qwen.runner.forward import RecordingGuest
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.progress import Progress
+from tvm_qwen.system.text import counted, shape_text
 from tvm_qwen.validation.expectation import Expectation
 from tvm_qwen.validation.layers import LayerComparison
 from tvm_qwen.validation.outputs import OutputCheck, OutputComparison

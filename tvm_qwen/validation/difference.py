@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.system.arrays import Array
 
 _BLOCK_ELEMENTS = 1 << 20
 

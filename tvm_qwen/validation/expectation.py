@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from tvm_qwen.package.package import Package
+from tvm_qwen.reference.matrix import Matrix, Rounding
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.reference import Computation, Expected, Reference
-from tvm_qwen.validation.rounding import Int8Rounding, Matrix, Rounding
+from tvm_qwen.validation.rounding import Int8Rounding
 from tvm_qwen.validation.tolerance import Tolerance
 from tvm_qwen.validation.trial import Trial
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.ir.constants import evaluate
-from tvm_qwen.ir.function import Function, Node, Var
-from tvm_qwen.ir.graph import Graph
-from tvm_qwen.ir.ops.indexing import Gather
-from tvm_qwen.ir.ops.matmul import MatMul
-from tvm_qwen.ir.weight import Array, Weight
+from tvm_qwen.compiler.ir.constants import evaluate
+from tvm_qwen.compiler.ir.function import Function, Node, Var
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.reference.matrix import Rounding
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.reference import Expected, Keep, ReferenceFailedError, Routes
-from tvm_qwen.validation.rounding import Rounding
 
 
 class GraphReference:

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from tvm_qwen.codegen.definitions import Definitions, Place
-from tvm_qwen.ir.constants import evaluate
-from tvm_qwen.ir.function import Node, Var
-from tvm_qwen.ir.operator import Operator
-from tvm_qwen.ir.shapes import Expr, TensorType, at_rows
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.compiler.codegen.definitions import Definitions, Place
+from tvm_qwen.compiler.ir.constants import evaluate
+from tvm_qwen.compiler.ir.function import Node, Var
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.shapes import Expr, TensorType, at_rows
 from tvm_qwen.package.metadata import WEIGHTS
 from tvm_qwen.package.program import Entry, Tensor
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.node_check import NodeCheck
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tvm_qwen.codegen.definitions import Definitions
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.compiler.codegen.definitions import Definitions
 from tvm_qwen.package.program import Call, Entry, Tensor
-from tvm_qwen.progress import Progress
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.progress import Progress
 from tvm_qwen.validation.difference import Block, blocks, rounding
 from tvm_qwen.validation.kernels import KernelComparison
 from tvm_qwen.validation.node_check import NodeCheck
@@ -93,7 +93,7 @@ class LayerComparison:
             return self._spool.get(tensor.name)
         rows = self._trial.rows
         span = self._spool.get(tensor.name, slice(rows.min(), rows.max() + 1))
-        return span.take(rows - rows.min(), axis=0)
+        return np.asarray(span[rows - rows.min()])
 
     def _measure(self, check: NodeCheck, own: Array, free: Array, expected: Array) -> None:
         padded = self._padding.rows(own.shape)

@@ -13,16 +13,17 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.frontend.onnx.importer import import_onnx
-from tvm_qwen.frontend.onnx.model import graphs, read_model
-from tvm_qwen.frontend.onnx.tensors import NIBBLES
-from tvm_qwen.ir.function import Function
-from tvm_qwen.ir.weight import Array, Weight
+from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+from tvm_qwen.compiler.frontend.onnx.model import graphs, read_model
+from tvm_qwen.compiler.frontend.onnx.tensors import NIBBLES
+from tvm_qwen.compiler.ir.function import Function
+from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.package.package import Package
+from tvm_qwen.reference.matrix import Rounding
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.graph_reference import GraphReference
 from tvm_qwen.validation.reference import Computation, Expected, Keep, ReferenceFailedError, Routes
-from tvm_qwen.validation.rounding import Rounding
 from tvm_qwen.validation.unsigned_products import make_products_unsigned
 
 _MICROSOFT = "com.microsoft"

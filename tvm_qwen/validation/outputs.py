@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.difference import Block, blocks, rounding
 from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR, Tolerance
 

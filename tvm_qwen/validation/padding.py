@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.system.arrays import Array
 
 # An additive mask at or below this hides a key.
 HIDDEN = -1e4

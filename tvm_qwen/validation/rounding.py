@@ -4,49 +4,20 @@ This restates docs/numerics.md in real numbers. It shares only the choice of a b
 compiler, so that a fault in packing shows as a difference.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from tvm_qwen.ir.balance import by_largest, by_typical
-from tvm_qwen.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.compiler.ir.balance import by_largest, by_typical
+from tvm_qwen.compiler.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
+from tvm_qwen.reference.matrix import Matrix
 from tvm_qwen.schedules.tiles.tile import (
     INT8_ACTIVATION_BITS,
     INT8_GROUP,
     INT8_SCALED_BITS,
     INT8_WEIGHT_LIMIT,
 )
-
-_VECTORS_AT_ONCE = 8192  # widened to float64
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """`vectors` [..., N, K]. Rows are rounded only if there is a `balance` [..., 1, K]."""
-
-    vectors: Array
-    balance: Array | None = None
-
-    def pick(self, index: int) -> Self:
-        """One of a stack of matrices."""
-        balance = None if self.balance is None else self.balance[index]
-        return type(self)(self.vectors[index], balance)
-
-    def project(self, rows: Array, dtype: type = np.float64) -> Array:
-        """[..., M, K] to [..., M, N], summed in float64."""
-        if self.balance is not None:
-            shifts = _shifts_under(INT8_ACTIVATION_BITS, rows, self.balance)
-            rows = np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts)
-        starts = range(0, self.vectors.shape[-2], _VECTORS_AT_ONCE)
-        parts = (self.vectors[..., n : n + _VECTORS_AT_ONCE, :].astype(np.float64) for n in starts)
-        return np.concatenate([(rows @ part.mT).astype(dtype) for part in parts], axis=-1)
-
-
-# Makes a Matrix of float32 vectors. `Matrix` itself is the one that rounds nothing.
-Rounding = Callable[[Array], Matrix]
+from tvm_qwen.system.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -63,7 +34,12 @@ class Int8Rounding:
             shifts = _shifts_under(INT8_SCALED_BITS, vectors[..., part, :], -balance)
             scaled = np.ldexp(vectors[..., part, :], shifts)
             rounded[..., part, :] = np.ldexp(_in_groups(scaled), -shifts)
-        return Matrix(rounded, balance if self.rounds_rows else None)
+        return Matrix(rounded, balance, _rounded_rows if self.rounds_rows else None)
+
+
+def _rounded_rows(rows: Array, balance: Array) -> Array:
+    shifts = _shifts_under(INT8_ACTIVATION_BITS, rows, balance)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts))
 
 
 def _shifts_under(bits: int, x: Array, balance: Array) -> Array:

@@ -4,12 +4,12 @@ import contextlib
 
 import numpy as np
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.generation.language_model import LanguageModel
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
-from tvm_qwen.running.inputs import Filler
-from tvm_qwen.running.signature import Port, is_language_model, signature
+from tvm_qwen.package.signature import Port, is_language_model, signature
+from tvm_qwen.runner.inputs import Filler
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.reference import Reference
 
 LEAST_TOKENS = 64

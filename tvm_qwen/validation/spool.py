@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.errors import TvmQwenError
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import TvmQwenError
 
 
 class Spool:

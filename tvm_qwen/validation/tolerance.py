@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.errors import InputError
-from tvm_qwen.ir.weight import Array
-from tvm_qwen.options import flag
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.text import flag
 
 DEFAULT_ATOL = 1e-3
 DEFAULT_MAX_KL = 0.02

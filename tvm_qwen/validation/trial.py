@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tvm_qwen.generation.language_model import LanguageModel
-from tvm_qwen.ir.weight import Array
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
-from tvm_qwen.progress import Progress
-from tvm_qwen.running.forward import RecordingGuest
-from tvm_qwen.running.signature import LOGITS, TOKEN_IDS, is_language_model
+from tvm_qwen.package.signature import LOGITS, TOKEN_IDS, is_language_model
+from tvm_qwen.runner.forward import RecordingGuest
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.progress import Progress
 from tvm_qwen.validation.sample_inputs import LEAST_TOKENS, sample_tokens
 
 POSITIONS, SEQUENCES = "positions", "sequences"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tvm_qwen.frontend.onnx.model import graphs
+from tvm_qwen.compiler.frontend.onnx.model import graphs
 
 # Where each operator has its codes, each with its zero point. None stands for the result.
 _CODES: dict[str, list[tuple[int | None, int]]] = {

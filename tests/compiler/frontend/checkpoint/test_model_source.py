@@ -1,0 +1,213 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data
+
+from checkpoint_files import CHECKPOINTS, Recorder
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.compiler.frontend.hub import HubUnavailableError
+from tvm_qwen.compiler.frontend.onnx.model import read_model
+from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.system.errors import InputError
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """Serves `server.files` as the repository owner/model, or fails with `server.failure`."""
+
+    def do_HEAD(self):
+        repo, _, rest = self.path.partition("/resolve/")
+        self.name = rest.partition("/")[2]
+        self.body = self.server.files.get(self.name, b"")
+        if self.server.failure:
+            status, code = self.server.failure
+        elif repo != "/owner/model":
+            status, code = 404, "RepoNotFound"
+        elif self.name not in self.server.files:
+            status, code = 404, self.server.absent_code
+        else:
+            status, code = 200, ""
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", "c0" * 20)
+        self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
+        self.send_header("Content-Length", len(self.body))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.server.downloads.append(self.name)
+        self.wfile.write(self.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path_factory):
+    """A hub on loopback and an empty cache, so that no test here can reach the real ones."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.files, server.downloads, server.failure = {}, [], None
+        server.absent_code = "EntryNotFound"
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path_factory.mktemp("cache")),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def files_of(name):
+    return {path.name: path.read_bytes() for path in (CHECKPOINTS / name).iterdir()}
+
+
+def go_down(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def test_local_models(tmp_path):
+    assert resolve(str(CHECKPOINTS / "llama")) == CHECKPOINTS / "llama"
+    graph = tmp_path / "a, é.ONNX"
+    graph.touch()
+    (tmp_path / "config.json").touch()
+    assert resolve(graph) == graph
+    assert resolve(tmp_path) == graph
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "cause"),
+    [
+        ([], "out/model.onnx", "does not exist"),
+        ([], "./owner/model", "does not exist"),
+        ([], "", "empty"),
+        ([], "x" * 5000, "too long"),
+        ([], ".", "no config.json"),
+        (["a.onnx", "b.onnx"], ".", "a.onnx, b.onnx"),
+        (["model.safetensors"], "model.safetensors", "Give its folder"),
+        (["model.gguf"], "model.gguf", "not a model"),
+        ([], "owner/mo--del", "valid hub id"),
+        ([], "owner/other", "Check the spelling"),
+        ([], "owner/model", "no config.json"),
+    ],
+    ids=range(11),
+)
+def test_what_is_no_model_is_refused(files, model, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match=cause):
+        resolve(model)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama"])
+def test_only_needed_files_are_downloaded_and_then_work_offline(name, hub, capfd):
+    hub.files = files_of(name) | {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph"}
+    progress = Recorder()
+    folder = resolve("owner/model", progress)
+
+    assert sorted(hub.downloads) == sorted(files_of(name).keys() - {"expected.npz"})
+    assert Checkpoint.open(folder).config == Checkpoint.open(CHECKPOINTS / name).config
+    size = len(hub.files[hub.downloads[-1]])
+    assert progress.steps[-1] == (f"download {hub.downloads[-1]}", size, size)
+    assert capfd.readouterr() == ("", "")
+    go_down(hub)
+    assert resolve("owner/model") == folder
+
+
+def test_mirror_that_answers_a_bare_404_for_absent_files(hub):
+    hub.files, hub.absent_code = files_of("llama"), ""
+    assert Checkpoint.open(resolve("owner/model")).config.model_type == "llama"
+
+
+def test_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files = {"config.json": b'{"model_type": "gpt2"}', "model.safetensors": b"large"}
+    with pytest.raises(InputError, match="model_type"):
+        resolve("owner/model")
+    assert hub.downloads == ["config.json"]
+
+
+def test_an_adapter_and_a_tokenizer_of_several_files_are_downloaded(hub):
+    names = ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+    names += ["adapter_config.json", "adapter_model.safetensors"]
+    hub.files = files_of("llama") | {name: name.encode() for name in names}
+    folder = resolve("owner/model")
+    assert [(folder / name).read_text() for name in names] == names
+
+
+def graph_with_data(*locations):
+    """The last tensor is an attribute in a branch, and the others are initializers."""
+    tensors = [numpy_helper.from_array(np.float32([0]), f"w{n}") for n in range(len(locations))]
+    for tensor, location in zip(tensors, locations, strict=True):
+        set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+    constant = helper.make_node("Constant", [], ["y"], value=tensors.pop())
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, [1])
+    branch = helper.make_graph([constant], "branch", [], [y])
+    choice = helper.make_node("If", ["c"], ["y"], then_branch=branch, else_branch=branch)
+    return helper.make_model(helper.make_graph([choice], "", [], [y], tensors)).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("config", "folder", "absent_code"),
+    [(True, "onnx/", "EntryNotFound"), (False, "onnx/", "EntryNotFound"), (False, "", "")],
+)
+def test_an_onnx_file_comes_with_the_data_that_it_names(hub, config, folder, absent_code):
+    names = ["model.onnx_data", "model.onnx_data_1", "weights/last.bin"]
+    needed = {folder + name: name.encode() for name in names}
+    needed[f"{folder}model.onnx"] = graph_with_data(*names)
+    needed |= {"config.json": b'{"model_type": "bert"}'} if config else {}
+    hub.files, hub.absent_code = needed | {f"{folder}model.onnx.data": b"unused"}, absent_code
+    graph = resolve("owner/model")
+    assert sorted(hub.downloads) == sorted(needed)
+    assert {n: p.read_text() for n, p in read_model(graph).store.files.items()} == {
+        name: name for name in names
+    }
+    go_down(hub)
+    assert resolve("owner/model") == graph
+
+
+def test_data_that_the_repository_lacks_or_that_lies_outside_it(hub):
+    hub.files = {"onnx/model.onnx": graph_with_data("model.onnx_data_1")}
+    with pytest.raises(InputError, match=r"has no onnx/model\.onnx_data_1"):
+        resolve("owner/model")
+    hub.files = {"model.onnx": graph_with_data("../secret")}
+    with pytest.raises(InputError, match="outside the model's folder"):
+        read_model(resolve("owner/model"))
+
+
+def test_repository_with_only_pickles(hub):
+    hub.files = {"config.json": files_of("llama")["config.json"], "pytorch_model.bin": b"pickle"}
+    with pytest.raises(InputError, match="no safetensors"):
+        resolve("owner/model")
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "cause"),
+    [((403, "GatedRepo"), InputError, "gated"), ((503, ""), HubUnavailableError, "status 503")],
+)
+def test_refusal_by_the_hub(failure, kind, cause, hub):
+    hub.failure = failure
+    with pytest.raises(kind, match=cause):
+        resolve("owner/model")
+
+
+def test_no_hub_and_no_weights_in_the_cache(hub):
+    hub.files = files_of("qwen3")
+    (resolve("owner/model") / "model.safetensors").unlink()
+    go_down(hub)
+    for model in ["owner/model", "owner/other"]:
+        with pytest.raises(HubUnavailableError, match="downloading it failed"):
+            resolve(model)

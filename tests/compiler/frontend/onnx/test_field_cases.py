@@ -1,0 +1,39 @@
+"""Files of kinds that people have, each with ONNX Runtime's outputs."""
+
+import numpy as np
+import pytest
+from onnx_graphs import EXPORTS
+
+from graphs import run_functions
+from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+
+CASES = EXPORTS.parent / "cases"
+RUNS = [
+    ("gqa-positions", ""),
+    ("gqa-window-0", ""),
+    ("merged-decoder", ""),
+    ("merged-decoder", "-with-past"),
+    ("narrow-mask", ""),
+    ("quantized-dynamic", ""),
+    ("quantized-qdq", ""),
+    ("resaved-basic", ""),
+    ("resaved-extended", ""),
+    ("scatter-mask", ""),
+    ("wide-rotary-table", ""),
+]
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    runs = [
+        (import_onnx(CASES / name / "model.onnx"), np.load(CASES / name / f"inputs{variant}.npz"))
+        for name, variant in RUNS
+    ]
+    return dict(zip(RUNS, run_functions(runs), strict=True))
+
+
+@pytest.mark.parametrize(("name", "variant"), RUNS)
+def test_a_case_gives_its_expected_outputs(outputs, name, variant):
+    for key, expected in np.load(CASES / name / f"expected{variant}.npz").items():
+        actual = outputs[name, variant][key]
+        np.testing.assert_allclose(actual, expected, 0, 1e-4 * np.abs(expected).max(), strict=True)

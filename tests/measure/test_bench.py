@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from one_matmul import SHAPE, save_model
+from tvm_qwen.cli.main import main
+from tvm_qwen.compiler.records import Record, append_records
+from tvm_qwen.measure import rival
+from tvm_qwen.measure.slices import Specimen, expected
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import MatmulShape, RowPlan, RowShape
+from tvm_qwen.target.board import load_board
+from tvm_qwen.target.toolchain import Toolchain
+
+
+@pytest.fixture
+def model(tmp_path):
+    return str(save_model(tmp_path / "model.onnx", softmax=True))
+
+
+def test_the_baseline_is_right_at_sizes_that_fit_no_tile(tmp_path):
+    sizes = [(1, 1, 1, 1), (1, 67, 19, 257), (1, 2, 4, 128), (3, 5, 33, 130)]
+    shapes = [MatmulShape("fp32", *each, constant) for each in sizes for constant in (False, True)]
+    shapes += [RowShape("softmax", 19, 37), RowShape("softmax", 1, 1)]
+    specimens = [Specimen(f"kernel{n}", shape, shape, None) for n, shape in enumerate(shapes)]
+    toolchain = Toolchain(load_board("qemu-virt"))
+    with Guest(rival.build_rival(tmp_path / "p", rival.BASELINE, specimens, toolchain, 3)) as guest:
+        rival.pack_weights(guest, specimens)
+        for specimen in specimens:
+            specimen.load(guest)
+            guest.call(specimen.name)
+            right = expected(specimen.shape)
+            assert abs(specimen.result(guest) - right).max() < 1e-6 * abs(right).max()
+
+
+def test_bench_times_five_builds(model, tmp_path, capsys):
+    assert main(["bench", model, "--repeat", "2", "--report", str(tmp_path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    names = ["hand-written", "fp32 untuned", "fp32 tuned", "fixed untuned", "fixed tuned"]
+    assert [row["build"] for row in result["results"]] == names
+    for row in result["results"]:
+        assert 0 < row["error"] < 1e-6
+        assert row["memory_bytes"] > 1 << 20
+        assert row["times_floor"] * row["seconds"] == pytest.approx(
+            SHAPE.macs * result["floor_ns"] * 1e-9
+        )
+    assert "All ran at real size" in result["method"]
+    assert "records: 0 in fp32 tuned, 0 in fixed tuned" in result["method"]
+    assert "<svg" in (tmp_path / "bench.html").read_text()
+
+
+def test_bench_says_which_records_it_skipped(model, tmp_path, capsys):
+    path = tmp_path / "records.jsonl"
+    for rows in (SHAPE.rows, 1000):
+        shapes = (RowShape("softmax", rows, SHAPE.columns),)
+        append_records(path, [Record("best", "host", shapes, (RowPlan(2),), (1,), (1,), None, {})])
+    assert main(["bench", model, "--target=host", "--repeat=1", "--tuning-records", str(path)]) == 0
+    printed = capsys.readouterr()
+    assert "skipped the records of 1 of 2 tasks" in printed.err
+    assert "1 in fixed tuned" in printed.out
+
+
+def test_a_rival_with_wrong_results_fails(model, tmp_path, capsys):
+    source = rival.BASELINE.read_text().replace("1 / total", "1.01f / total")
+    (path := tmp_path / "my kernels.c").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    assert main(["bench", model, "--against", str(path), "--repeat", "1", "--harts", "1"]) == 1
+    printed = capsys.readouterr()
+    assert "my kernels.c" in printed.out
+    assert "my kernels.c gives wrong results" in printed.err
+    assert "softmax" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [(None, "No such file"), ("int x", "error"), ("", "bench_pack")]
+)
+def test_a_rival_that_does_not_build_is_bad_input(model, tmp_path, capsys, source, message):
+    path = tmp_path / "mine.c"
+    if source is not None:
+        path.write_text(source)
+    assert main(["bench", model, "--against", str(path)]) == 2
+    error = capsys.readouterr().err
+    assert "--against" in error
+    assert message in error

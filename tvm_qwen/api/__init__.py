@@ -1,0 +1,1 @@
+"""The commands as functions, and the cache of compiled models."""

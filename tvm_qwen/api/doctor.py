@@ -1,0 +1,126 @@
+"""The `doctor` command."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvm_qwen.api import cache
+from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
+from tvm_qwen.system import user_cache
+from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.system.host_limits import usable_cores, usable_memory
+from tvm_qwen.system.process import describe_exit, supervised
+from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.system.text import counted, size_text
+from tvm_qwen.system.versions import NOT_INSTALLED, library_versions, version_of
+from tvm_qwen.system.whole_file import check_writable
+from tvm_qwen.target.board import load_board
+from tvm_qwen.target.toolchain import Toolchain
+
+_DEFAULT_BOARD = "qemu-virt"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    # What was found, or what is wrong and what to do.
+    detail: str
+
+
+@dataclass(frozen=True)
+class Health:
+    checks: tuple[Check, ...]
+    cache_folder: Path
+    cache_packages: int
+    cache_bytes: int
+    # What `clear_cache` freed.
+    cleared_bytes: int
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+def doctor(
+    *,
+    clear_cache: bool = False,
+    qemu: str | os.PathLike[str] | None = None,
+    cc: str | None = None,
+    progress: Progress = SILENT,
+) -> Health:
+    """Checks what compiling and running need, and measures the cache."""
+    packages, before = cache.usage()
+    size = before
+    if clear_cache:
+        cache.clear()
+        packages, size = cache.usage()
+    probes: dict[str, Callable[[], str]] = {
+        "libraries": _libraries,
+        "TVM": lambda: _loads("tvm", "apache-tvm"),
+        "ONNX Runtime": lambda: _loads("onnxruntime", "onnxruntime"),
+        "C compiler": lambda: Toolchain(load_board(_DEFAULT_BOARD), cc).version,
+        "QEMU": lambda: _qemu(qemu),
+        "machine": lambda: f"{counted(usable_cores(), 'core')}, {size_text(usable_memory())}",
+        "cache": lambda: _cache(packages, size),
+    }
+    checks: list[Check] = []
+    for name, probe in probes.items():
+        progress.advance("Checking", len(checks), len(probes), name)
+        try:
+            checks.append(Check(name, True, probe()))
+        except TvmQwenError as error:
+            checks.append(Check(name, False, str(error)))
+    progress.advance("Checking", len(probes), len(probes))
+    return Health(tuple(checks), user_cache.root(), packages, size, max(before - size, 0))
+
+
+def _libraries() -> str:
+    """Every library must be there, and the exactly pinned ones at their pins."""
+    versions, wrong = library_versions(), []
+    if versions["tvm-qwen"] == NOT_INSTALLED:
+        raise TvmQwenError("tvm-qwen is not installed; run `pip install .` in its folder")
+    for requirement in importlib.metadata.requires("tvm-qwen") or ():
+        if ";" not in requirement:
+            name, pin = re.split("[<>=!~]", requirement)[0], requirement.partition("==")[2]
+            found = version_of(name)
+            if found == NOT_INSTALLED or (pin and found != pin):
+                wrong.append(f"{name} is {found}; run `pip install '{requirement}'`")
+    if wrong:
+        raise TvmQwenError("; ".join(wrong))
+    return f"tvm-qwen {versions['tvm-qwen']} on Python {versions['python']}"
+
+
+def _loads(module: str, library: str) -> str:
+    """Imports in another process, since a broken native library may crash it."""
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with supervised([sys.executable, "-P", "-c", f"import {module}"], **pipes) as python:
+        lines = python.communicate()[1].decode(errors="replace").splitlines()
+    if python.returncode:
+        cause = lines[-1] if lines else f"Python {describe_exit(python.returncode)}"
+        raise TvmQwenError(f"cannot be imported ({cause}); install {library} again")
+    return version_of(library)
+
+
+def _qemu(qemu: str | os.PathLike[str] | None) -> str:
+    program, version = find_qemu(qemu), qemu_version_text(qemu)
+    with supervised(
+        [program, "-cpu", "help"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as run:
+        if b"rv64" not in run.communicate()[0]:
+            raise TvmQwenError(f"{program} does not emulate RV64; give qemu-system-riscv64")
+    return f"{version}, {program}"
+
+
+def _cache(packages: int, size: int) -> str:
+    folder = user_cache.root()
+    try:
+        check_writable(folder / "packages" / "entry")
+    except TvmQwenError:
+        raise TvmQwenError(f"cannot write to {folder}; set XDG_CACHE_HOME") from None
+    return f"{counted(packages, 'package')}, {size_text(size)}, in {folder}"

@@ -1,0 +1,100 @@
+"""`generate` and `chat`, for a package or for a model that is compiled into the cache first."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Unpack
+
+from tvm_qwen.api.cache import PackageOrModel, package_for
+from tvm_qwen.compiler.options import CompileFlags
+from tvm_qwen.generation.answer import Completion, Token
+from tvm_qwen.generation.chat import Chat
+from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, PromptLike, in_order
+from tvm_qwen.generation.sampling import Sampling
+from tvm_qwen.package.package import Package
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import SILENT, Progress
+
+
+def generate(
+    source: PackageOrModel,
+    prompts: Iterable[PromptLike],
+    sampling: Sampling = DEFAULT_SAMPLING,
+    *,
+    on_token: Callable[[Token], None] = lambda token: None,
+    on_completion: Callable[[Completion], None] = lambda completion: None,
+    qemu: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    verbose: bool = False,
+    progress: Progress = SILENT,
+    **flags: Unpack[CompileFlags],
+) -> list[Completion]:
+    """Continues each prompt, text or ids, as it is: with no chat template.
+
+    `on_token` sees the tokens of all answers as they come. `on_completion` sees the answers in the
+    prompts' order, each as soon as it and those before it are done.
+    """
+
+    def watched(tokens: Iterable[Token]) -> Iterator[Token]:
+        for token in tokens:
+            on_token(token)
+            yield token
+
+    progress = _NotingOnce(progress)
+    package, completions = _language_package(source, progress, flags), []
+    with (
+        Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine,
+        contextlib.closing(engine.stream(prompts, sampling)) as tokens,
+    ):
+        for completion in in_order(watched(tokens)):
+            on_completion(completion)
+            completions.append(completion)
+    return completions
+
+
+@contextlib.contextmanager
+def chat(
+    source: PackageOrModel,
+    sampling: Sampling = DEFAULT_SAMPLING,
+    *,
+    system: str | None = None,
+    think: bool = True,
+    qemu: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    verbose: bool = False,
+    progress: Progress = SILENT,
+    **flags: Unpack[CompileFlags],
+) -> Iterator[Chat]:
+    """A conversation, whose guest runs until the `with` block ends."""
+    progress = _NotingOnce(progress)
+    package = _language_package(source, progress, flags)
+    with Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine:
+        conversation = Chat(engine, sampling, system=system, think=think)
+        engine.boot()
+        yield conversation
+
+
+class _NotingOnce:
+    """Compiling and generating both name the settings that are not applied. Once is enough."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._noted: set[str] = set()
+
+    def advance(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self._progress.advance(stage, done, total, detail)
+
+    def note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._progress.note(message)
+
+
+def _language_package(source: PackageOrModel, progress: Progress, flags: CompileFlags) -> Package:
+    path = source.path if isinstance(source, Package) else Path(source)
+    if path.suffix.lower() == ".onnx" and path.is_file():  # before it is compiled for nothing
+        raise InputError(
+            f"{path} is an ONNX graph, which cannot generate text; give a Hugging Face checkpoint"
+        )
+    return package_for(source, progress, **flags)

@@ -1,0 +1,93 @@
+"""The `inspect` command."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
+from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.options import CompileFlags, CompileOptions
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.program import Program
+from tvm_qwen.package.signature import Signature, signature
+from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.target.memory_map import MemoryMap
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """A kernel's calls in one entry, with their multiply-accumulates at the entry's most rows."""
+
+    entry: str
+    kernel: str
+    calls: int
+    macs: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a package holds, or what a model's package would."""
+
+    # None for a model, of which nothing is built.
+    package: Package | None
+    target: str
+    options: Mapping[str, Any]
+    extras: Mapping[str, Any]
+    program: Program
+    memory_map: MemoryMap
+
+    @property
+    def signature(self) -> Signature:
+        return signature(self.program, self.extras)
+
+    @property
+    def kernels(self) -> list[KernelUse]:
+        calls: Counter[tuple[str, str]] = Counter()
+        macs: Counter[tuple[str, str]] = Counter()
+        for entry in self.program.entries:
+            for call in entry.calls:
+                calls[entry.name, call.kernel] += 1
+                macs[entry.name, call.kernel] += call.macs
+        return [KernelUse(*key, calls[key], work) for key, work in macs.most_common()]
+
+    def to_json(self) -> dict[str, Any]:
+        memory_map = self.memory_map
+        return {
+            "kind": "package" if self.package else "model",
+            "target": self.target,
+            "harts": memory_map.harts,
+            **dataclasses.asdict(self.signature),
+            "options": self.options,
+            "language_model": self.extras.get("language_model"),
+            "weight_bytes": sum(memory_map.weight_sizes),
+            "cache_bytes": memory_map.state.size,
+            "workspace_bytes": memory_map.workspace.size,
+            "memory_bytes": memory_map.used_bytes,
+            "memory_map": {name: dataclasses.asdict(r) for name, r in memory_map.regions.items()},
+            "kernels": [dataclasses.asdict(use) for use in self.kernels],
+            "tools": self.package and self.package.metadata.tools,
+        }
+
+
+def inspect(
+    source: PackageOrModel, *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
+) -> Inspection:
+    """Checks and describes a package, or plans a model's without building it."""
+    if isinstance(source, Package) or is_package(source):
+        package = package_for(source, progress, **flags)
+        described = package.options, package.extras, package.program, package.memory_map
+        return Inspection(package, package.board.name, *described)
+
+    options, path = CompileOptions(**flags), resolve(os.fspath(source), progress)
+
+    from tvm_qwen.compiler.frontend.model import import_model
+    from tvm_qwen.compiler.pipeline import design
+
+    plan = design(import_model(path, options, progress), options, progress=progress)
+    chosen = options.to_json() | {"harts": plan.memory_map.harts}
+    return Inspection(
+        None, plan.board.name, chosen, plan.model.extras, plan.program, plan.memory_map
+    )

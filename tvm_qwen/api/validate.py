@@ -1,0 +1,105 @@
+"""The `validate` command."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
+from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.options import CompileFlags
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.signature import is_language_model
+from tvm_qwen.reports import validation as reports
+from tvm_qwen.runner.boot_flags import BootFlags
+from tvm_qwen.runner.forward import RecordingGuest
+from tvm_qwen.runner.inputs import Given, Inputs, checked_inputs
+from tvm_qwen.runner.qemu import find_qemu
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.validation.comparison import Comparison
+from tvm_qwen.validation.reference import Reference
+from tvm_qwen.validation.result import Validation
+from tvm_qwen.validation.sample_inputs import sample_filler
+from tvm_qwen.validation.tolerance import Tolerance, check_limits
+
+
+def validate(
+    source: PackageOrModel,
+    inputs: Inputs | None = None,
+    *,
+    reference: str | os.PathLike[str] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    max_kl: float | None = None,
+    per_layer: bool = False,
+    report: str | os.PathLike[str] | None = None,
+    qemu: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    verbose: bool = False,
+    progress: Progress = SILENT,
+    **flags: Unpack[CompileFlags],
+) -> Validation:
+    """Compares a package with the `reference` model, or a model's cached package with itself."""
+    if report is not None:
+        reports.withdraw(Path(report))
+    check_limits(atol=atol, rtol=rtol, max_kl=max_kl)
+    given = Given.of(inputs)
+    if isinstance(source, Package) or is_package(source):
+        package = package_for(source, progress, **flags)
+        if reference is None:
+            raise InputError(f"{package.path} is a package; name its model with --reference MODEL")
+        model = resolve(os.fspath(reference), progress)
+    else:
+        own = resolve(os.fspath(source), progress)
+        model = own if reference is None else resolve(os.fspath(reference), progress)
+        reference = source if reference is None else reference
+        package = package_for(own, progress, **_with_shapes_of(given.arrays, own, flags))
+    if package.board.isa != "host":
+        find_qemu(qemu)
+
+    other = open_reference(model, package, progress)
+    arrays = checked_inputs(package, given, sample_filler(package, other))
+    made = [name for name in arrays if name not in given.arrays and arrays[name].size]
+    if made and inputs is not None:
+        progress.note(f"Not given, and so made up: {', '.join(map(repr, made))}.")
+    tolerance = Tolerance.of(package.options.get("numerics"), atol, rtol, max_kl)
+    boot: BootFlags = {"qemu": qemu, "timeout": timeout, "verbose": verbose}
+    guest = RecordingGuest(package, progress=progress, **boot)
+    comparison = Comparison(guest, other, arrays, tolerance, progress)
+    result = comparison.result(os.fspath(reference), per_layer=per_layer)
+    if report is not None:
+        reports.publish(Path(report), result, model, arrays, qemu, progress)
+    return result
+
+
+def _with_shapes_of(inputs: Mapping[str, Array], model: Path, flags: CompileFlags) -> CompileFlags:
+    """Lets the given arrays fix an ONNX file's symbolic shapes, if no flag does."""
+    if not inputs or model.is_dir() or flags.get("input_shapes"):
+        return flags
+    from tvm_qwen.compiler.frontend.onnx.model import read_model
+
+    shapes = {
+        port.name: inputs[port.name].shape
+        for port in read_model(model).inputs
+        if port.name in inputs and (port.shape is None or str in map(type, port.shape))
+    }
+    return flags | {"input_shapes": shapes or None}
+
+
+def open_reference(model: Path, package: Package, progress: Progress) -> Reference:
+    if model.is_dir() != is_language_model(package.extras):
+        kind = "an ONNX file" if model.is_dir() else "a checkpoint"
+        raise InputError(
+            f"{package.path} was compiled from {kind}, and --reference {model} is not one; "
+            "give the model that it was compiled from"
+        )
+    if model.is_dir():
+        from tvm_qwen.validation.checkpoint_reference import CheckpointReference
+
+        return CheckpointReference(model, package, progress)
+
+    from tvm_qwen.validation.onnx_reference import OnnxReference
+
+    return OnnxReference(model, package)

@@ -1,1 +1,0 @@
-"""Times generated kernels beside hand-written C."""

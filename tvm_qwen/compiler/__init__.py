@@ -1,0 +1,1 @@
+"""A model in, a package out. Start at pipeline.py."""

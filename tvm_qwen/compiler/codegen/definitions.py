@@ -1,0 +1,61 @@
+"""A package's kernels.json: what each kernel computes, and where each call's tensors lie.
+
+`validate --per-layer` reads it to judge every kernel on its own inputs. Nothing else needs it.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
+
+from tvm_qwen.compiler.ir.shapes import Expr
+from tvm_qwen.compiler.passes.call_list import CallList
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.program import Arena, Tensor
+from tvm_qwen.system.errors import InputError
+
+DEFINITIONS = "kernels.json"
+# Raised when an operator's meaning or its Relax form changes.
+_FORMAT_VERSION = 1
+
+Place = tuple[Arena, int]
+
+
+@dataclass(frozen=True)
+class Definitions:
+    # By kernel: a Relax function of its buffers.
+    functions: Mapping[str, Expr]
+    # By entry and call: the buffers, and last the result, unless that is the first of them.
+    places: Mapping[str, Sequence[Sequence[Place]]]
+
+    @classmethod
+    def of(cls, package: Package) -> Self | None:
+        """None for a package from a release that wrote no such file, or another version of it."""
+        try:
+            document = json.loads(package.read_file(DEFINITIONS) or "{}")
+            if document.get("format_version") != _FORMAT_VERSION:
+                return None
+            functions = from_json_graph_str(json.dumps(document["relax"]))
+            return cls(dict(zip(document["kernels"], functions, strict=True)), document["places"])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            raise InputError(f"{package.path / DEFINITIONS} is damaged; compile again") from None
+
+
+def encode_definitions(calls: CallList, weight_offsets: Sequence[int]) -> bytes:
+    def place(tensor: Tensor) -> Place:
+        is_weight = tensor.arena == "weights"
+        return tensor.arena, weight_offsets[tensor.offset] if is_weight else tensor.offset
+
+    functions = [kernel.definition for kernel in calls.kernels]
+    document = {
+        "format_version": _FORMAT_VERSION,
+        "kernels": [kernel.name for kernel in calls.kernels],
+        "places": {
+            entry: [list(map(place, tensors)) for tensors in each]
+            for entry, each in calls.arguments.items()
+        },
+        "relax": json.loads(to_json_graph_str(functions)),
+    }
+    return json.dumps(document, separators=(",", ":")).encode()

@@ -1,0 +1,166 @@
+"""Reads a checkpoint's text and JSON files, naming the file and the field when one is wrong."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tvm_qwen.system.errors import InputError
+
+MAX_TEXT_BYTES = 128 << 20
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_readable(path: Path, max_bytes: int | None = None) -> None:
+    """Refuses what is absent, not a regular file, too large, or a stand-in for the real file."""
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Download the checkpoint again.")
+        if max_bytes is not None and path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, -16 or -32 file, with no byte order mark and with LF line ends."""
+    check_readable(path, MAX_TEXT_BYTES)
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
+
+
+def _one_value_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values and values[name] != value:
+            raise ValueError(f"{_shown(name)} is given twice, with different values")
+        values[name] = value
+    return values
+
+
+def _shown(value: Any) -> str:
+    """JSON's escapes keep control characters away from the terminal."""
+    text = json.dumps(value)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object. A null field counts as absent; one with no default is required."""
+
+    path: Path
+    values: dict[str, Any]
+    prefix: str = ""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = json.loads(read_text(path), object_pairs_hook=_one_value_each)
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from error
+        except RecursionError as error:
+            raise InputError(f"{path} is nested too deeply to read.") from error
+        if not isinstance(values, dict):
+            raise InputError(f"{path} must hold one JSON object.")
+        return cls(path, values)
+
+    def __contains__(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def error(self, name: str, problem: str) -> InputError:
+        """`problem` continues the sentence "NAME is VALUE, but"."""
+        value = _shown(self.values[name]) if name in self.values else "missing"
+        label = _shown(self.prefix + name)
+        return InputError(f"{self.path}: {label} is {value}, but {problem}.")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.values[name] if name in self else default
+
+    def spelling(self, *names: str) -> str:
+        """Which of a field's spellings the file uses. Those that it has must agree."""
+        first, *others = [name for name in names if name in self] or names[:1]
+        for other in others:
+            if self.values[other] != self.values[first]:
+                raise self.error(other, f'"{first}" is {_shown(self.values[first])}. Keep one')
+        return first
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        if not isinstance(value, bool):
+            raise self.error(name, "it must be true or false")
+        return value
+
+    def integer(
+        self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
+    ) -> int:
+        value = self.get(name, default)
+        if not (_is_integer(value) and least <= value <= most):
+            raise self.error(name, f"it must be a whole number from {least} to {most}")
+        return int(value)
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        """One whole number, a list of them, or none."""
+        value = self.get(name, [])
+        items = value if isinstance(value, list) else [value]
+        if not all(map(_is_integer, items)):
+            raise self.error(name, "it must be a whole number or a list of them")
+        return tuple(map(int, items))
+
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        if not (isinstance(value, str) and value):
+            raise self.error(name, "it must be a string that is not empty")
+        return value
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        """A list of strings, or none."""
+        value = self.get(name, [])
+        if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            raise self.error(name, "it must be a list of strings")
+        return tuple(value)
+
+    def number(
+        self,
+        name: str,
+        default: float | None = None,
+        *,
+        above: float = 0,
+        most: float | None = None,
+    ) -> float:
+        value = self.get(name, default)
+        if not (type(value) in (int, float) and above < value <= (most or _LARGEST_FLOAT)):
+            bound = f"at most {most:g}" if most else "finite as a 32-bit float"
+            raise self.error(name, f"it must be a number above {above:g} and {bound}")
+        return float(value)
+
+    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.get(name, default)
+        if not (isinstance(value, str) and value in choices):
+            raise self.error(name, f"the supported values are: {', '.join(choices)}")
+        return value
+
+    def section(self, name: str) -> "Fields":
+        value = self.get(name, {})
+        if not isinstance(value, dict):
+            raise self.error(name, "it must be an object")
+        return Fields(self.path, value, f"{self.prefix}{name}.")
+
+    def require_neutral(self, name: str, neutral: Any, problem: str) -> None:
+        """Refuses a field that is set to anything but the value at which it does nothing."""
+        if self.get(name, neutral) != neutral:
+            raise self.error(name, problem)

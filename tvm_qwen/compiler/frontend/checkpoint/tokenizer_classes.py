@@ -1,0 +1,119 @@
+"""What a `tokenizer_class` of transformers says that the tokenizer's files may not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_qwen.compiler.frontend.checkpoint.fields import Fields
+
+Definition = dict[str, Any]
+"""The contents of a tokenizer.json."""
+
+_END = "<|endoftext|>"
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class ByteLevelClass:
+    """BPE over bytes, which can also be built from vocab.json and merges.txt."""
+
+    special_tokens: Mapping[str, str]
+    normalizer: Definition | None
+    pre_tokenizers: tuple[Definition, ...]
+    plain_special_tokens: bool = False
+
+    def fits(self, saved: Definition) -> bool:
+        return any(step["type"] == "ByteLevel" for step in _pre_tokenizers(saved))
+
+    def configure(self, saved: Definition, config: Fields) -> Definition:
+        """The file's own way to split words is kept: the model was trained with it."""
+        if "add_prefix_space" not in config:
+            return saved
+        space = {"add_prefix_space": config.flag("add_prefix_space")}
+        before = _pre_tokenizers(saved)
+        steps = [step | space if step["type"] == "ByteLevel" else step for step in before]
+        return saved if steps == before else saved | {"pre_tokenizer": _in_turn(steps)}
+
+    def build(self, vocab: dict[str, int], merges: list[list[str]], config: Fields) -> Definition:
+        definition: Definition = {
+            "version": "1.0",
+            "added_tokens": [],
+            "normalizer": self.normalizer,
+            "pre_tokenizer": _in_turn(list(self.pre_tokenizers)),
+            "decoder": _BYTES,
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+        }
+        return self.configure(definition, config)
+
+
+@dataclass(frozen=True)
+class SentencePieceClass:
+    """BPE over characters, with a mark for each space and tokens for the bytes of the rest."""
+
+    special_tokens: Mapping[str, str]
+    plain_special_tokens: bool = False
+
+    def fits(self, saved: Definition) -> bool:
+        return bool(saved["model"].get("byte_fallback"))
+
+    def configure(self, saved: Definition, config: Fields) -> Definition:
+        """The config says which texts get a space before them, whatever an older file does."""
+        space = config.flag("add_prefix_space", True)
+        scheme = "never" if not space else "always" if config.flag("legacy") else "first"
+        marks = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        decoders: list[Definition] = [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if space:
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        decoder = {"type": "Sequence", "decoders": decoders}
+        return saved | {"normalizer": None, "pre_tokenizer": marks, "decoder": decoder}
+
+
+TokenizerClass = ByteLevelClass | SentencePieceClass
+
+_CLASSES: dict[str, TokenizerClass] = {
+    "GPT2Tokenizer": ByteLevelClass(
+        dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), None, (_BYTES,)
+    ),
+    "Qwen2Tokenizer": ByteLevelClass(
+        dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END),
+        {"type": "NFC"},
+        (
+            {
+                "type": "Split",
+                "pattern": {"Regex": _QWEN_WORDS},
+                "behavior": "Isolated",
+                "invert": False,
+            },
+            _BYTES | {"use_regex": False},
+        ),
+        plain_special_tokens=True,
+    ),
+    "LlamaTokenizer": SentencePieceClass(
+        {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    ),
+}
+
+
+def tokenizer_class(config: Fields, model_type: str) -> TokenizerClass | None:
+    """None for a class that takes its tokenizer.json as it is."""
+    # Too many Qwen2 checkpoints name the wrong class for transformers to believe any.
+    if model_type == "qwen2" or (model_type != "llama" and "tokenizer_class" not in config):
+        return _CLASSES["Qwen2Tokenizer"]
+    return _CLASSES.get(str(config.get("tokenizer_class")).removesuffix("Fast"))
+
+
+def _pre_tokenizers(definition: Definition) -> list[Definition]:
+    step = definition.get("pre_tokenizer")
+    return list(step.get("pretokenizers", [step])) if step else []
+
+
+def _in_turn(steps: list[Definition]) -> Definition:
+    return steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}

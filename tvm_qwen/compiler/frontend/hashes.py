@@ -1,0 +1,92 @@
+"""Says whether a model, or any other file that a compile reads, is the same as before."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tvm_qwen.package.checksum import checksum
+from tvm_qwen.system import user_cache
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.system.whole_file import write_whole
+
+# Below this size, hashing a file again costs less than remembering its hash.
+_REMEMBER_FROM_BYTES = 1 << 24
+# A file that changed so lately could change again within the same tick of its timestamp.
+_SETTLED_SECONDS = 2
+_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".bin")
+
+
+def model_hashes(model: Path, progress: Progress = SILENT) -> dict[str, str]:
+    """The XXH3-128 of each file that makes up an ONNX model or a checkpoint."""
+    return {name: content_hash(path, progress) for name, path in model_files(model).items()}
+
+
+def model_files(model: Path) -> dict[str, Path]:
+    """An ONNX file and then its data, or all that may be part of a checkpoint."""
+    with _reading(model):
+        if model.is_dir():
+            paths = (p for p in sorted(model.iterdir()) if p.suffix in _CHECKPOINT_SUFFIXES)
+            return {path.name: path for path in paths if path.is_file()} | _shards(model)
+
+        from tvm_qwen.compiler.frontend.onnx.model import read_model
+
+        return {model.name: model, **read_model(model).store.files}
+
+
+def tree_files(root: Path) -> dict[str, Path]:
+    paths = []
+    for folder, folders, names in os.walk(root, followlinks=True):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        paths += [Path(folder, name) for name in sorted(names)]
+    return {str(path.relative_to(root)): path for path in paths if path.is_file()}
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes with any write, even one that is undone, and when another file takes the name."""
+    with _reading(path):
+        return (*_identity(path.lstat()), *_identity(path.stat()))
+
+
+def content_hash(path: Path, progress: Progress = SILENT) -> str:
+    """Remembers a large file's hash under its identity and times, which any write changes."""
+    with _reading(path):
+        status = path.stat()
+        if status.st_size < _REMEMBER_FROM_BYTES:
+            return checksum(path).xxh3_128
+        note = user_cache.part("hashes") / "-".join(map(str, _identity(status)))
+        with contextlib.suppress(OSError, ValueError):
+            if len(remembered := note.read_text()) == 32:
+                return remembered
+        is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
+        progress.advance("Hashing", 0, 1, path.name)
+        digest = checksum(path).xxh3_128
+        progress.advance("Hashing", 1, 1)
+        if is_settled and _identity(path.stat()) == _identity(status):
+            with contextlib.suppress(TvmQwenError):
+                write_whole(note, digest)
+        return digest
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _shards(checkpoint: Path) -> dict[str, Path]:
+    """An index may name files in folders below."""
+    from tvm_qwen.compiler.frontend.checkpoint.shards import INDEX_FILE, WHOLE_FILE, shard_names
+
+    if (checkpoint / WHOLE_FILE).exists() or not (checkpoint / INDEX_FILE).exists():
+        return {}
+    paths = {name: checkpoint / name for name in shard_names(checkpoint / INDEX_FILE)}
+    return {name: path for name, path in paths.items() if path.is_file()}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None

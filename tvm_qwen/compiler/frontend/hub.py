@@ -1,0 +1,175 @@
+"""Brings the files of a model that are needed, and no others, into the Hugging Face cache."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from httpx2 import HTTPError
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from tqdm import tqdm
+
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import OPTIONAL_FILES
+from tvm_qwen.compiler.frontend.checkpoint.config import read_config
+from tvm_qwen.compiler.frontend.checkpoint.shards import INDEX_FILE, WHOLE_FILE, shard_names
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.progress import Progress
+
+_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
+# A repository that has a model has one of these.
+_MAIN_FILES = ("config.json", *_ONNX_FILES)
+
+
+class HubUnavailableError(TvmQwenError):
+    """The hub did not deliver a model, and the cache does not have it."""
+
+
+def download(repo: str, progress: Progress) -> Path:
+    """The repository's checkpoint folder or, if it has none that we support, its ONNX file."""
+    with _explained(repo):
+        snapshot = _Snapshot(repo, progress)
+        try:
+            return snapshot.fetch_checkpoint()
+        except InputError:
+            if graph := snapshot.fetch_onnx():
+                progress.note(f"{repo} has no supported checkpoint, so its ONNX file is used.")
+                return graph
+            raise
+
+
+class _Snapshot:
+    """One commit of a repository: the newest, or the cached one when the hub does not answer."""
+
+    def __init__(self, repo: str, progress: Progress) -> None:
+        self.repo = repo
+        self.progress = progress
+        self.commit: str | None = None
+        self.failure = _probe(repo)
+        for name in _MAIN_FILES:
+            if path := self.fetch(name):
+                self.folder = path.parents[name.count("/")]
+                self.commit = self.folder.name
+                return
+        raise self.failure or InputError(_has_no_model(repo))
+
+    def fetch(self, name: str) -> Path | None:
+        try:
+            path = hf_hub_download(
+                self.repo,
+                name,
+                revision=self.commit,
+                local_files_only=self.failure is not None,
+                tqdm_class=_reporting_to(self.progress, f"download {name}"),
+            )
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror says "no such file" with a bare 404, which the library takes for an outage.
+            if self.failure or _status(error.__cause__) == HTTPStatus.NOT_FOUND:
+                return None
+            raise error.__cause__ or error from None
+        return Path(path)
+
+    def require(self, name: str) -> Path:
+        if path := self.fetch(name):
+            return path
+        raise self.failure or InputError(f"{self.repo} on the hub has no {name}.")
+
+    def fetch_checkpoint(self) -> Path:
+        if not (config := self.fetch("config.json")):
+            raise InputError(_has_no_model(self.repo))
+        read_config(config)  # refuses before gigabytes are fetched
+        # The weights come last, so a cache that has them has the rest too.
+        for name in OPTIONAL_FILES:
+            self.fetch(name)
+        if self.fetch(WHOLE_FILE):
+            return self.folder
+        if index := self.fetch(INDEX_FILE):
+            for name in shard_names(index):
+                self.require(name)
+            return self.folder
+        if self.failure and not self.fetch_onnx():
+            raise self.failure
+        raise InputError(f"{self.repo} has no safetensors weights, and pickles are never read.")
+
+    def fetch_onnx(self) -> Path | None:
+        for name in _ONNX_FILES:
+            if graph := self.fetch(name):
+                from tvm_qwen.compiler.frontend.onnx.data_files import data_files
+
+                for data in data_files(graph):
+                    self.require(str(PurePosixPath(name).parent / data))
+                return graph
+        return None
+
+
+def _probe(repo: str) -> Exception | None:
+    """Why the hub gives no model. Asked first, since a download retries for half a minute."""
+    failure = None
+    for name in _MAIN_FILES:
+        try:
+            get_hf_file_metadata(hf_hub_url(repo, name))
+        except (HTTPError, OSError) as error:
+            failure = error
+            is_absent = _status(error) == HTTPStatus.NOT_FOUND
+            if not is_absent or isinstance(error, errors.RepositoryNotFoundError):
+                break
+        else:
+            return None
+    return failure
+
+
+def _has_no_model(repo: str) -> str:
+    return (
+        f"{repo} on the hub has no config.json, {' or '.join(_ONNX_FILES)}. "
+        "For an ONNX file of another name, download it and give its path."
+    )
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _reporting_to(progress: Progress, stage: str) -> type:
+    """A tqdm class that passes a download's progress on instead of drawing it."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            progress.advance(stage, self.n, self.total or self.n)
+
+    return Bar
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo} is neither a local path nor a valid hub id.") from error
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"{repo} is neither a local path nor a model on the hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(_has_no_model(repo)) from error
+    except (HTTPError, OSError, RuntimeError) as error:  # Xet transfers raise RuntimeError
+        if status := _status(error):
+            cause = f"the hub answered with status {status}"
+        elif isinstance(error, errors.OfflineModeIsEnabled):
+            cause = "HF_HUB_OFFLINE is set"
+        else:
+            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise HubUnavailableError(
+            f"{repo} is not a local path or in the cache, and downloading it failed: {cause}. "
+            "Check the name and the connection, or give the folder of a copy."
+        ) from error

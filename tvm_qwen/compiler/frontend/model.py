@@ -1,0 +1,69 @@
+"""Any MODEL as Relax entries, with what its package must carry besides."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.compiler.frontend.checkpoint.decoder import Capacity, blocks_for, decoder_entries
+from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+from tvm_qwen.compiler.ir.function import Function
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
+from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class Model:
+    entries: Sequence[Function]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+def import_model(path: Path, options: CompileOptions, progress: Progress = SILENT) -> Model:
+    """`path` is an ONNX file or a checkpoint's folder, as `source.resolve` gives."""
+    if not path.is_dir():
+        if flags := options.checkpoint_flags:
+            raise InputError(
+                f"{flags[0]} is for checkpoints, and {path} is an ONNX file; "
+                "--input-shapes sets its sizes"
+            )
+        return Model([import_onnx(path, options.input_shapes, progress)])
+
+    if options.input_shapes:
+        raise InputError(
+            f"--input-shapes is for ONNX files, and {path} is a checkpoint; "
+            "--max-length and --max-batch set its sizes"
+        )
+    checkpoint = Checkpoint.open(path, progress)
+    capacity = _capacity(options, checkpoint.config.max_positions)
+    facts = {
+        "vocab_size": checkpoint.config.vocab_size,
+        "max_length": capacity.max_length,
+        "max_batch": capacity.max_batch,
+        "block_tokens": BLOCK_TOKENS,
+        "cache_blocks": capacity.cache_blocks,
+        "defaults": dataclasses.asdict(checkpoint.generation_defaults),
+    }
+    files = checkpoint.text_files(progress)
+    entries = decoder_entries(checkpoint, capacity)
+    return Model(entries, {"language_model": facts}, files)
+
+
+def _capacity(options: CompileOptions, max_positions: int) -> Capacity:
+    length = options.max_length or min(DEFAULT_MAX_LENGTH, max_positions)
+    if length > max_positions:
+        raise InputError(f"--max-length {length}: this model has only {max_positions} positions")
+    batch = options.max_batch or 1
+    rows = options.chunk_rows or max(DEFAULT_CHUNK_ROWS, batch)
+    if rows < batch:
+        raise InputError(f"--chunk-rows {rows}: a batch of {batch} needs at least as many rows")
+    blocks = options.cache_blocks or batch * blocks_for(length)
+    if blocks < blocks_for(length):
+        raise InputError(
+            f"--cache-blocks {blocks}: one sequence of {length} tokens needs {blocks_for(length)}"
+        )
+    return Capacity(length, batch, rows, blocks)

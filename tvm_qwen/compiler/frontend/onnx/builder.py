@@ -1,0 +1,197 @@
+"""The graph builder as converters use it: static shapes, and ONNX's ways with axes and scalars."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.frontend.onnx.guards import can_fault, guarded
+from tvm_qwen.compiler.frontend.onnx.limits import check_constants, check_shape
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.graph import Graph, dtype_of, shape_of
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops.elementwise import AND, LESS, WHERE, Cast
+from tvm_qwen.compiler.ir.ops.indexing import CheckIndex, Concat
+from tvm_qwen.compiler.ir.ops.views import Slice
+from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+
+# A list of integers is an attribute in older opsets, and an operand in newer ones.
+Ints = Var | Sequence[int]
+
+_LONGEST_LIST = 1 << 16
+# A large constant is a recipe that is run at every read. Past this many steps, its value is kept.
+_LONGEST_RECIPE = 128
+
+
+class NotConstantError(ValueError):
+    """An operand that decides a shape depends on the values of the model's inputs."""
+
+    def __init__(self, var: Var) -> None:
+        super().__init__("one of its operands must be known at compile time")
+        self.var = var
+
+
+def rank_of(x: Var) -> int:
+    return len(shape_of(x))
+
+
+def from_start(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    result = [from_start(axis, rank) for axis in axes]
+    if len(set(result)) < len(result):
+        raise ValueError(f"the axes {list(axes)} name one axis twice")
+    return result
+
+
+class Builder(Graph):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # Constants that were stored in four bits, which widening hides.
+        self.nibbles: set[Var] = set()
+        # Of the model's own tensors, so far.
+        self.stored_elements = 0
+        # Within branches that the inputs choose: whether the run takes them all.
+        self.taken: Var | None = None
+        # What the user should know of the package.
+        self.notes: list[str] = []
+        self._unshaped: dict[Var, Var] = {}
+        self._steps: dict[Var, int] = {}
+
+    def apply(self, operator: Operator, *arguments: Var) -> Var:
+        result = super().apply(operator, *arguments)
+        if self.taken is not None and can_fault(operator, arguments) and not self._folds(result):
+            result = super().apply(operator, *guarded(self, self.taken, operator, arguments))
+        check_shape(shape_of(result))
+        if not self.is_constant(result):
+            if "float64" in map(dtype_of, (result, *arguments)):
+                raise UnsupportedError("the element type DOUBLE is supported only in constants")
+        elif (elements := math.prod(shape_of(result))) > _LONGEST_LIST:
+            check_constants(elements, self.stored_elements)
+            self._steps[result] = 1 + sum(self._steps.get(each, 0) for each in arguments)
+            if self._steps[result] > _LONGEST_RECIPE:
+                return self.constant(self.value(result))
+        return result
+
+    def _folds(self, x: Var) -> bool:
+        """Whether x is a constant that no fault waits in."""
+        if not self.is_constant(x):
+            return False
+        check_constants(math.prod(shape_of(x)), self.stored_elements)
+        try:
+            self.value(x)
+        except InputError:
+            return False
+        return True
+
+    @contextmanager
+    def only_if(self, condition: Var) -> Iterator[None]:
+        """What is built within can stop the run only if `condition` holds."""
+        outer, origin = self.taken, self.origin
+        self.taken = condition if outer is None else self.apply(AND, outer, condition)
+        try:
+            yield
+        finally:
+            self.taken, self.origin = outer, origin
+
+    def map(self, operator: Operator, *operands: Var | float) -> Var:
+        """`apply`, with Python's numbers taking the type of the last tensor."""
+        dtype = next(dtype_of(x) for x in reversed(operands) if not isinstance(x, int | float))
+        lifted = (self.constant(x, dtype) if isinstance(x, int | float) else x for x in operands)
+        return self.apply(operator, *lifted)
+
+    def known(self, x: Var) -> Array:
+        """The value of a short operand that must be a constant."""
+        if not self.is_constant(x):
+            raise NotConstantError(x)
+        if math.prod(shape_of(x)) > _LONGEST_LIST:
+            raise ValueError(f"an operand of shape {list(shape_of(x))} stands for a short list")
+        return self.value(x)
+
+    def ints(self, x: Ints) -> list[int]:
+        return [int(i) for i in (x if isinstance(x, Sequence) else self.known(x).flat)]
+
+    def arange(self, count: int) -> Var:
+        check_shape([count])
+        check_constants(count, self.stored_elements)
+        # A model's own tensors are NAME#SERIAL, and torch does call some of them "arange".
+        weight = Weight(f"arange#to {count}", (count,), "int64", lambda: np.arange(count))
+        return self.weight(weight)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Var:
+        return self.broadcast(self.constant(value, dtype), tuple(shape))
+
+    def cast(self, x: Var, dtype: str) -> Var:
+        return x if dtype_of(x) == dtype else self.apply(Cast(dtype), x)
+
+    def within(self, indices: Var, extent: int) -> Var:
+        """Indices that stop the run outside [0, extent): none counts from the end."""
+        indices = self.cast(indices, "int64")
+        beyond = self.map(WHERE, self.map(LESS, indices, 0), extent, indices)
+        return self.apply(CheckIndex(extent), beyond)
+
+    def broadcast(self, x: Var, shape: tuple[int, ...]) -> Var:
+        check_shape(shape)
+        return super().broadcast(x, shape)
+
+    def reshape(self, x: Var, shape: Sequence[int]) -> Var:
+        """One extent may be -1, for whatever is left."""
+        shape = list(shape)
+        if shape.count(-1) == 1 and 0 not in shape:
+            shape[shape.index(-1)] = math.prod(shape_of(x)) // abs(math.prod(shape))
+        check_shape(shape)
+        # Going back to the source gives equal recipes, and so one copy, to tied weights.
+        source = self._unshaped.get(x, x)
+        result = super().reshape(source, shape)
+        if self.is_constant(result) and result is not source:
+            self._unshaped.setdefault(result, source)
+        return result
+
+    def unsqueeze(self, x: Var, axis: int) -> Var:
+        shape = list(shape_of(x))
+        shape.insert(from_start(axis, len(shape) + 1), 1)
+        return self.reshape(x, shape)
+
+    def slice(
+        self, x: Var, axis: int, start: int | None, stop: int | None = None, step: int = 1
+    ) -> Var:
+        """As Python slices."""
+        axis = from_start(axis, rank_of(x))
+        whole = range(shape_of(x)[axis])
+        part = whole[start:stop:step]
+        if part == whole:
+            return x
+        return self.apply(Slice(axis, part.start, len(part), step if len(part) > 1 else 1), x)
+
+    def concat(self, parts: Sequence[Var], axis: int) -> Var:
+        axis = from_start(axis, max(map(rank_of, parts)))
+        filled = [part for part in parts if shape_of(part)[axis : axis + 1] != (0,)] or parts[:1]
+        # torch joins an empty cache of shape [0] to tensors of any rank.
+        filled = [part for part in filled if shape_of(part) != (0,)] or filled
+        return filled[0] if len(filled) == 1 else self.apply(Concat(axis), *filled)
+
+    def repeat(self, x: Var, axis: int, times: int) -> Var:
+        """Each element along `axis`, `times` times in a row."""
+        shape = shape_of(x)
+        before, extent, after = shape[:axis], shape[axis], shape[axis + 1 :]
+        spread = self.broadcast(self.unsqueeze(x, axis + 1), (*before, extent, times, *after))
+        return self.reshape(spread, (*before, extent * times, *after))
+
+    def along(self, x: Var, axes: Sequence[int], work: Callable[[Var], Var]) -> Var:
+        """Gives `work` the `axes` of x as one last axis, which it may keep or reduce to one."""
+        shape = shape_of(x)
+        axes = sorted(distinct_axes(axes, len(shape)))
+        others = [axis for axis in range(len(shape)) if axis not in axes]
+        outer, inner = [shape[axis] for axis in others], [shape[axis] for axis in axes]
+        rows = work(self.reshape(self.permute(x, others + axes), [*outer, math.prod(inner)]))
+        if shape_of(rows)[-1] != math.prod(inner):
+            inner = [1] * len(inner)
+        return self.permute(self.reshape(rows, outer + inner), np.argsort(others + axes).tolist())

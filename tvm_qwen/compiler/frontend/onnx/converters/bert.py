@@ -1,0 +1,267 @@
+"""What ONNX Runtime fuses the embeddings and the attention of BERT and GPT-2 into."""
+
+import itertools
+from collections.abc import Sequence
+
+from tvm_qwen.compiler.frontend.onnx.builder import Builder, rank_of
+from tvm_qwen.compiler.frontend.onnx.converters.attention import attend, check_pairs, window
+from tvm_qwen.compiler.frontend.onnx.converters.integer_products import matmul_integer_to_float
+from tvm_qwen.compiler.frontend.onnx.converters.linear import matmul
+from tvm_qwen.compiler.frontend.onnx.converters.norms import layer_norm
+from tvm_qwen.compiler.frontend.onnx.converters.quantized import dequantize_linear
+from tvm_qwen.compiler.frontend.onnx.converters.rotary import join_heads, split_heads
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.frontend.onnx.registry import MICROSOFT, converts
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.graph import shape_of
+from tvm_qwen.compiler.ir.ops import elementwise as e
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.reductions import Reduce
+
+_MASKED = -10000.0
+_IDLE = {"do_rotary": [0], "past_present_share_buffer": [0], "rotary_embedding_dim": [0]}
+
+
+@converts("EmbedLayerNormalization", domain=MICROSOFT, idle={"mask_index_type": [0, 1]})
+def embed_layer_norm(
+    g: Builder,
+    ids: Var,
+    segment_ids: Var = None,
+    words: Var = None,
+    positions: Var = None,
+    segments: Var = None,
+    scale: Var = None,
+    shift: Var = None,
+    mask: Var = None,
+    position_ids: Var = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Var, Var, Var]:
+    """The result, each sequence's count of tokens, and the sum before it is normalised."""
+
+    def rows(table: Var, indices: Var) -> Var:
+        return g.apply(Gather(0), table, g.within(indices, shape_of(table)[0]))
+
+    batch, tokens = shape_of(ids)
+    position_ids = g.arange(tokens) if position_ids is None else position_ids
+    total = g.apply(e.ADD, rows(words, ids), rows(positions, position_ids))
+    if segment_ids is not None:
+        total = g.apply(e.ADD, total, rows(segments, segment_ids))
+    counts = g.full([batch], 0, "int32")
+    if mask is not None:
+        ones = g.cast(g.map(e.EQUAL, mask, 1), "int32")
+        counts = g.reshape(g.apply(Reduce("sum"), ones), [batch])
+    return layer_norm(g, total, scale, shift, epsilon=epsilon)[0], counts, total
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_norm(
+    g: Builder,
+    ids: Var,
+    segment_ids: Var = None,
+    words: Var = None,
+    positions: Var = None,
+    segments: Var = None,
+    scale: Var = None,
+    shift: Var = None,
+    mask: Var = None,
+    words_scale: Var = None,
+    positions_scale: Var = None,
+    segments_scale: Var = None,
+    scale_scale: Var = None,
+    shift_scale: Var = None,
+    words_zero: Var = None,
+    positions_zero: Var = None,
+    segments_zero: Var = None,
+    scale_zero: Var = None,
+    shift_zero: Var = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Var, Var]:
+    stored = (
+        (words, words_scale, words_zero),
+        (positions, positions_scale, positions_zero),
+        (segments, segments_scale, segments_zero),
+        (scale, scale_scale, scale_zero),
+        (shift, shift_scale, shift_zero),
+    )
+    words, positions, segments, scale, shift = (
+        None if each[0] is None else dequantize_linear(g, *each) for each in stored
+    )
+    return embed_layer_norm(
+        g, ids, segment_ids, words, positions, segments, scale, shift, mask, epsilon=epsilon
+    )[:2]
+
+
+def _visible(g: Builder, mask: Var, batch: int, keys: int) -> Var:
+    """A mask is the sequences' ends, their ends and then their starts, or a flag for each key."""
+    shape, key = shape_of(mask), g.arange(keys)
+    if shape in ((batch,), (2 * batch,)):
+        bounds = g.reshape(g.cast(mask, "int64"), [-1, 1, 1, 1])
+        visible = g.apply(e.LESS, key, g.slice(bounds, 0, 0, batch))
+        if shape == (batch,):
+            return visible
+        return g.apply(e.AND, visible, g.apply(e.LESS_EQUAL, g.slice(bounds, 0, batch), key))
+    if len(shape) not in (2, 3) or shape[-1] != keys:
+        raise UnsupportedError(f"a mask of shape {list(shape)} is not supported")
+    return g.map(e.LESS, 0, g.reshape(mask, [shape[0], 1, -1, keys]))
+
+
+def _attend_masked(
+    g: Builder,
+    qkv: Sequence[Var],
+    past: Sequence[Var],
+    mask: Var,
+    bias: Var,
+    *,
+    causal: int,
+    masked: float,
+    scale: float,
+) -> tuple[Var, Var, Var]:
+    """The result, and the keys and values with their past. `masked` is added to hidden scores."""
+    q, k, v = qkv
+    if past:
+        k, v = g.concat([past[0], k], 2), g.concat([past[1], v], 2)
+    (batch, _, tokens, _), keys = shape_of(q), shape_of(k)[2]
+    if mask is not None:
+        hidden = g.map(e.WHERE, _visible(g, mask, batch, keys), g.constant(0, "float32"), masked)
+        bias = hidden if bias is None else g.apply(e.ADD, bias, hidden)
+    if causal and tokens > 1:
+        start = g.constant(shape_of(past[0])[2] if past else 0, "int64")
+        bias = window(g, bias, start, q, k, None, 0)
+    return join_heads(g, attend(g, q, k, v, bias, scale or None, 0).result), k, v
+
+
+def _parts(g: Builder, x: Var, sizes: Sequence[int]) -> list[Var]:
+    if sum(sizes) != shape_of(x)[-1]:
+        raise ValueError(f"{shape_of(x)[-1]} columns cannot be split into {list(sizes)}")
+    ends = itertools.accumulate(sizes)
+    return [g.slice(x, -1, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+
+def _attend_packed(
+    g: Builder,
+    packed: Var,
+    mask: Var,
+    past: Var,
+    bias: Var,
+    heads: int,
+    sizes: Sequence[int],
+    *,
+    causal: int,
+    masked: float,
+    scale: float,
+) -> tuple[Var, Var]:
+    """Queries, keys and values lie side by side, and the cache is its keys on top of its values."""
+    parts = _parts(g, packed, sizes or [shape_of(packed)[-1] // 3] * 3)
+    qkv = [split_heads(g, part, heads) for part in parts]
+    halves = [] if past is None else [g.slice(past, 0, i, i + 1) for i in (0, 1)]
+    cached = [g.reshape(half, shape_of(past)[1:]) for half in halves]
+    y, k, v = _attend_masked(g, qkv, cached, mask, bias, causal=causal, masked=masked, scale=scale)
+    if shape_of(k) != shape_of(v):
+        return y, None
+    return y, g.concat([g.unsqueeze(k, 0), g.unsqueeze(v, 0)], 0)
+
+
+@converts("Attention", domain=MICROSOFT, idle=_IDLE)
+def attention(
+    g: Builder,
+    x: Var,
+    weights: Var,
+    offsets: Var = None,
+    mask: Var = None,
+    past: Var = None,
+    bias: Var = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    unidirectional: int = 0,
+    mask_filter_value: float = _MASKED,
+    scale: float = 0.0,
+) -> tuple[Var, Var]:
+    packed = matmul(g, x, weights)
+    packed = packed if offsets is None else g.apply(e.ADD, packed, offsets)
+    return _attend_packed(
+        g,
+        packed,
+        mask,
+        past,
+        bias,
+        num_heads,
+        qkv_hidden_sizes,
+        causal=unidirectional,
+        masked=mask_filter_value,
+        scale=scale,
+    )
+
+
+@converts("QAttention", domain=MICROSOFT, idle=_IDLE)
+def quantized_attention(
+    g: Builder,
+    x: Var,
+    weights: Var,
+    offsets: Var,
+    x_scale: Var,
+    weights_scale: Var,
+    mask: Var = None,
+    x_zero: Var = None,
+    weights_zero: Var = None,
+    past: Var = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    mask_filter_value: float = _MASKED,
+    scale: float = 0.0,
+) -> tuple[Var, Var]:
+    return _attend_packed(
+        g,
+        matmul_integer_to_float(
+            g, x, weights, x_scale, weights_scale, x_zero, weights_zero, offsets
+        ),
+        mask,
+        past,
+        None,
+        num_heads,
+        (),
+        causal=unidirectional,
+        masked=mask_filter_value,
+        scale=scale,
+    )
+
+
+@converts("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    g: Builder,
+    query: Var,
+    key: Var,
+    value: Var,
+    offsets: Var = None,
+    mask: Var = None,
+    bias: Var = None,
+    past_key: Var = None,
+    past_value: Var = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    mask_filter_value: float = _MASKED,
+    scale: float = 0.0,
+) -> tuple[Var, Var, Var]:
+    check_pairs(past_key=(past_key, past_value))
+    qkv = [query, key, value]
+    if offsets is not None:
+        if rank_of(key) != 3:
+            raise UnsupportedError(
+                "a bias for keys that are already split into heads is not supported"
+            )
+        parts = _parts(g, offsets, [shape_of(x)[-1] for x in qkv])
+        qkv = [g.apply(e.ADD, *pair) for pair in zip(qkv, parts, strict=True)]
+    return _attend_masked(
+        g,
+        [split_heads(g, x, num_heads) for x in qkv],
+        [] if past_key is None else [past_key, past_value],
+        mask,
+        bias,
+        causal=unidirectional,
+        masked=mask_filter_value,
+        scale=scale,
+    )

@@ -1,0 +1,130 @@
+"""Matrix products of quantised operands. The sums are exact, and the weights stay in 8 bits."""
+
+import math
+
+from tvm_qwen.compiler.frontend.onnx.builder import Builder, rank_of
+from tvm_qwen.compiler.frontend.onnx.converters.linear import multiply
+from tvm_qwen.compiler.frontend.onnx.converters.quantized import dynamic_quantize_linear, to_codes
+from tvm_qwen.compiler.frontend.onnx.registry import MICROSOFT, converts
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
+from tvm_qwen.compiler.ir.ops.elementwise import (
+    ADD,
+    DIVIDE,
+    INTEGER,
+    MULTIPLY,
+    SUBTRACT,
+    check_type,
+)
+from tvm_qwen.compiler.ir.ops.reductions import Reduce
+
+
+def _per_column(g: Builder, setting: Var) -> Var:
+    """A scale or zero point of the right operand, as it broadcasts over the product."""
+    return g.reshape(setting, []) if math.prod(shape_of(setting)) == 1 else setting
+
+
+def _per_row(g: Builder, setting: Var) -> Var:
+    """The same for the left operand, where a list has one entry for each row."""
+    setting = _per_column(g, setting)
+    return g.unsqueeze(setting, 1) if rank_of(setting) == 1 else setting
+
+
+@converts("MatMulInteger")
+def matmul_integer(g: Builder, a: Var, b: Var, a_zero: Var = None, b_zero: Var = None) -> Var:
+    for x in (a, b):
+        check_type(dtype_of(x), INTEGER)
+    centred = g.cast(a, "int32")
+    if a_zero is not None:
+        centred = g.apply(SUBTRACT, centred, _per_row(g, g.cast(a_zero, "int32")))
+    sums = multiply(g, centred, b)
+    if b_zero is None or (g.is_constant(b_zero) and not g.value(b_zero).any()):
+        return sums
+    # Taking the zero point from `b` itself would store it four times as wide.
+    totals = g.apply(Reduce("sum"), centred)
+    if min(rank_of(a), rank_of(b)) == 1:
+        totals = g.reshape(totals, shape_of(totals)[:-1])
+    excess = g.apply(MULTIPLY, totals, _per_column(g, g.cast(b_zero, "int32")))
+    return g.apply(SUBTRACT, sums, g.broadcast(excess, shape_of(sums)))
+
+
+def _unit(g: Builder, a_scale: Var, b_scale: Var) -> Var:
+    """What one step of the sums stands for."""
+    return g.apply(MULTIPLY, _per_row(g, a_scale), _per_column(g, b_scale))
+
+
+def _requantize(g: Builder, sums: Var, unit: Var, scale: Var, zero: Var) -> Var:
+    factor = g.apply(DIVIDE, unit, _per_row(g, scale))
+    steps = g.apply(MULTIPLY, g.cast(sums, "float32"), factor)
+    return to_codes(g, steps, _per_row(g, zero), dtype_of(zero))
+
+
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    g: Builder,
+    a: Var,
+    b: Var,
+    a_scale: Var,
+    b_scale: Var,
+    a_zero: Var = None,
+    b_zero: Var = None,
+    bias: Var = None,
+) -> Var:
+    sums = g.cast(matmul_integer(g, a, b, a_zero, b_zero), "float32")
+    # ONNX Runtime fuses a multiplication by these two scales, and broadcasts them as that did.
+    unit = g.apply(MULTIPLY, _per_column(g, a_scale), _per_column(g, b_scale))
+    product = g.apply(MULTIPLY, sums, unit)
+    return product if bias is None else g.apply(ADD, product, bias)
+
+
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    g: Builder, x: Var, b: Var, b_scale: Var, b_zero: Var = None, bias: Var = None
+) -> Var:
+    a, a_scale, a_zero = dynamic_quantize_linear(g, x)
+    return matmul_integer_to_float(g, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("QLinearMatMul")
+def qlinear_matmul(
+    g: Builder,
+    a: Var,
+    a_scale: Var,
+    a_zero: Var,
+    b: Var,
+    b_scale: Var,
+    b_zero: Var,
+    scale: Var,
+    zero: Var,
+) -> Var:
+    sums = matmul_integer(g, a, b, a_zero, b_zero)
+    return _requantize(g, sums, _unit(g, a_scale, b_scale), scale, zero)
+
+
+@converts("QGemm", domain=MICROSOFT)
+def qgemm(
+    g: Builder,
+    a: Var,
+    a_scale: Var,
+    a_zero: Var,
+    b: Var,
+    b_scale: Var,
+    b_zero: Var,
+    c: Var = None,
+    scale: Var = None,
+    zero: Var = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Var:
+    """Without a scale and a zero point for it, the result is in float32."""
+    if (scale is None) != (zero is None):
+        raise ValueError("y_scale and y_zero_point must be given together")
+    a, b = g.transpose(a) if transA else a, g.transpose(b) if transB else b
+    sums = matmul_integer(g, a, b, a_zero, b_zero)
+    sums = sums if c is None else g.apply(ADD, sums, c)
+    unit = _unit(g, g.map(MULTIPLY, a_scale, alpha), b_scale)
+    if scale is None:
+        return g.apply(MULTIPLY, g.cast(sums, "float32"), unit)
+    return _requantize(g, sums, unit, scale, zero)

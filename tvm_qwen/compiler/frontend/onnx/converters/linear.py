@@ -1,0 +1,107 @@
+"""Matrix products."""
+
+from tvm_qwen.compiler.frontend.onnx.builder import Builder, rank_of
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.frontend.onnx.registry import MICROSOFT, NEWEST_OPSET, converts, find
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
+from tvm_qwen.compiler.ir.ops.elementwise import ADD, MULTIPLY
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.ops.reductions import Dot
+
+
+@converts("MatMul")
+def matmul(g: Builder, a: Var, b: Var) -> Var:
+    if dtype_of(a) != dtype_of(b):
+        raise ValueError(
+            f"its operands are {dtype_of(a)} and {dtype_of(b)}, but must have one type"
+        )
+    return multiply(g, a, b)
+
+
+def multiply(g: Builder, a: Var, b: Var) -> Var:
+    """As NumPy's matmul, in the type of `a`. An integer `b` may be narrower."""
+    if not rank_of(a) or not rank_of(b):
+        raise ValueError("a scalar has no matrix product")
+    lhs = g.unsqueeze(a, 0) if rank_of(a) == 1 else a
+    rhs = g.unsqueeze(b, 1) if rank_of(b) == 1 else b
+    product = _product(g, lhs, rhs)
+    *batch, rows, columns = shape_of(product)
+    return g.reshape(product, batch + [rows] * (rank_of(a) > 1) + [columns] * (rank_of(b) > 1))
+
+
+def _product(g: Builder, lhs: Var, rhs: Var) -> Var:
+    if dtype_of(lhs) == dtype_of(rhs) == "float32":
+        return g.apply(MatMul(), lhs, rhs)
+    if shape_of(lhs)[-1] != shape_of(rhs)[-2]:
+        raise ValueError(f"{list(shape_of(lhs))} cannot be multiplied by {list(shape_of(rhs))}")
+    sums = g.apply(Dot(), g.unsqueeze(lhs, -2), g.unsqueeze(g.transpose(rhs), -3))
+    return g.reshape(sums, shape_of(sums)[:-1])
+
+
+@converts("Gemm")
+def gemm(
+    g: Builder,
+    a: Var,
+    b: Var,
+    c: Var = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Var:
+    def scaled(x: Var, factor: float) -> Var:
+        if factor % 1 and dtype_of(x) != "float32":
+            raise ValueError(f"{dtype_of(x)} cannot be scaled by {factor}")
+        return x if factor == 1 else g.map(MULTIPLY, x, factor)
+
+    product = matmul(g, g.transpose(a) if transA else a, g.transpose(b) if transB else b)
+    product = scaled(product, alpha)
+    return product if c is None or beta == 0 else g.apply(ADD, product, scaled(c, beta))
+
+
+@converts("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    g: Builder,
+    a: Var,
+    b: Var,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Var:
+    def arranged(x: Var, rows_lead: int, swapped: int) -> Var:
+        rank = rank_of(x)
+        if rows_lead and rank > 2:
+            x = g.permute(x, [*range(1, rank - 1), 0, rank - 1])
+        return g.transpose(x) if swapped and rank > 1 else x
+
+    return gemm(g, arranged(a, transBatchA, transA), arranged(b, transBatchB, transB), alpha=alpha)
+
+
+@converts("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    g: Builder,
+    a: Var,
+    b: Var,
+    c: Var = None,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Var:
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    activate = find("", activation, NEWEST_OPSET)
+    if activate is None:
+        raise UnsupportedError(f"its activation {activation!r} is not supported")
+    product = gemm(g, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    settings = {name: value for name, value in given.items() if value is not None}
+    return activate(g, [product], settings, 1)[0]

@@ -1,0 +1,182 @@
+"""From codes to floats and back. Constant codes are expanded when the bundle is written."""
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from tvm_qwen.compiler.frontend.onnx import tensors
+from tvm_qwen.compiler.frontend.onnx.builder import Builder, from_start, rank_of
+from tvm_qwen.compiler.frontend.onnx.converters.linear import matmul
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.frontend.onnx.registry import MICROSOFT, converts
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
+from tvm_qwen.compiler.ir.ops import elementwise as e
+from tvm_qwen.compiler.ir.ops.functions import ROUND
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.reductions import Reduce
+
+
+def _unpack(g: Builder, packed: Var, bits: int) -> Var:
+    """The fields of each byte along the last axis, lowest first."""
+    if bits not in (2, 4, 8) or dtype_of(packed) != "uint8":
+        raise UnsupportedError(f"{bits}-bit fields in {dtype_of(packed)} are not supported")
+    shifts = g.constant(range(0, 8, bits), "uint8")
+    fields = g.map(e.AND, g.apply(e.SHIFT_RIGHT, g.unsqueeze(packed, -1), shifts), (1 << bits) - 1)
+    return g.reshape(fields, [*shape_of(packed)[:-1], -1])
+
+
+def _spread(g: Builder, setting: Var, x: Var, axis: int, block: int) -> Var:
+    """A scale or zero point for each element of x.
+
+    There is one for all, one for each index along `axis`, or one for each `block` along it.
+    """
+    setting = g.cast(setting, "float32")
+    if math.prod(shape_of(setting)) == 1:
+        return g.reshape(setting, [])
+    axis = from_start(axis, rank_of(x))
+    extent = shape_of(x)[axis]
+    if block:
+        return g.slice(g.repeat(setting, axis, block), axis, 0, extent)
+    return g.reshape(setting, [extent, *[1] * (rank_of(x) - axis - 1)])
+
+
+def _expand(g: Builder, codes: Var, scales: Var, zeros: Var, axis: int, block: int) -> Var:
+    centred = g.cast(codes, "float32")
+    if zeros is not None:
+        centred = g.apply(e.SUBTRACT, centred, _spread(g, zeros, codes, axis, block))
+    return g.apply(e.MULTIPLY, centred, _spread(g, scales, codes, axis, block))
+
+
+def to_codes(g: Builder, steps: Var, zeros: Var, dtype: str, bits: int | None = None) -> Var:
+    """`steps` from the zero point, rounded to even and held within the type, or `bits` of it."""
+    limits = np.iinfo(dtype)
+    if limits.bits > 16:
+        raise UnsupportedError(f"codes of type {dtype} are not supported")
+    spare = limits.bits - (bits or limits.bits)
+    codes = g.apply(ROUND, steps)
+    if zeros is not None:
+        codes = g.apply(e.ADD, codes, g.cast(zeros, "float32"))
+    low, high = limits.min >> spare, limits.max >> spare
+    # Counted from the lowest code, which the cast then gives a NaN, as ONNX Runtime does.
+    held = g.map(e.MINIMUM, g.map(e.MAXIMUM, codes, low), high)
+    above = g.cast(g.map(e.SUBTRACT, held, low), "int32")
+    return g.cast(g.map(e.ADD, above, low), dtype)
+
+
+def _expand_packed(g: Builder, packed: Var, scales: Var, zeros: Var, bits: int, block: int) -> Var:
+    """Rows of packed codes. Without zero points, zero is the middle code."""
+    outer = shape_of(packed)[:-1]
+    scales = g.reshape(scales, [*outer, -1])
+    if zeros is None:
+        zeros = g.constant(1 << (bits - 1), "float32")
+    else:
+        zeros = g.reshape(zeros, [*outer, -1])
+        if dtype_of(zeros) == "uint8":
+            zeros = g.slice(_unpack(g, zeros, bits), -1, 0, shape_of(scales)[-1])
+    return _expand(g, _unpack(g, packed, bits), scales, zeros, len(outer), block)
+
+
+@converts("MatMulNBits", domain=MICROSOFT, idle={"weight_prepacked": [0]})
+def matmul_n_bits(
+    g: Builder,
+    x: Var,
+    packed: Var,
+    scales: Var,
+    zeros: Var = None,
+    groups: Var = None,
+    bias: Var = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # the least precision that the model allows
+) -> Var:
+    if groups is not None:
+        raise UnsupportedError("its operand g_idx is not supported")
+    rows = _expand_packed(g, g.reshape(packed, [N, -1]), scales, zeros, bits, block_size)
+    product = matmul(g, x, g.transpose(g.slice(rows, 1, 0, K)))
+    return product if bias is None else g.apply(e.ADD, product, bias)
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    g: Builder,
+    data: Var,
+    indices: Var,
+    scales: Var,
+    zeros: Var = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Var:
+    axis = from_start(quantize_axis, rank_of(data))
+    if data in g.nibbles:
+        table = _expand(g, data, scales, zeros, axis, block_size)
+    elif axis == rank_of(data) - 1:
+        table = _expand_packed(g, data, scales, zeros, bits, block_size)
+    else:
+        raise ValueError("packed data must be quantised along its last axis")
+    return g.apply(Gather(from_start(gather_axis, rank_of(data))), table, indices)
+
+
+@converts("DequantizeLinear")
+@converts("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(
+    g: Builder,
+    codes: Var,
+    scales: Var,
+    zeros: Var = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = TensorProto.FLOAT,
+) -> Var:
+    if output_dtype == TensorProto.DOUBLE:
+        raise UnsupportedError("the element type DOUBLE is not supported")
+    return _expand(g, codes, scales, zeros, axis, block_size)
+
+
+@converts("QuantizeLinear")
+@converts("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(
+    g: Builder,
+    x: Var,
+    scales: Var,
+    zeros: Var = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns only 8-bit floats, which are refused
+) -> Var:
+    if precision and tensors.computed_as(precision) != "float32":
+        raise UnsupportedError(f"a division in {tensors.type_name(precision)} is not supported")
+    if zeros is None:
+        dtype = tensors.computed_as(output_dtype or TensorProto.UINT8)
+        is_nibble = output_dtype in tensors.NIBBLES
+    else:
+        dtype, is_nibble = dtype_of(zeros), zeros in g.nibbles
+        zeros = _spread(g, zeros, x, axis, block_size)
+    steps = g.apply(e.DIVIDE, g.cast(x, "float32"), _spread(g, scales, x, axis, block_size))
+    codes = to_codes(g, steps, zeros, dtype, 4 if is_nibble else None)
+    if is_nibble:
+        g.nibbles.add(codes)
+    return codes
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_linear(g: Builder, x: Var) -> tuple[Var, Var, Var]:
+    """The codes, scale and zero point that span the values of x, and zero."""
+    values = g.reshape(x, [math.prod(shape_of(x))])
+    low = g.map(e.MINIMUM, g.reshape(g.apply(Reduce("min"), values), []), 0)
+    high = g.map(e.MAXIMUM, g.reshape(g.apply(Reduce("max"), values), []), 0)
+    scale = g.map(e.DIVIDE, g.apply(e.SUBTRACT, high, low), 255)
+    scale = g.map(e.WHERE, g.apply(e.EQUAL, high, low), 1, scale)
+    zero = to_codes(g, g.apply(e.NEGATE, g.apply(e.DIVIDE, low, scale)), None, "uint8")
+    return quantize_linear(g, x, scale, zero), scale, zero

@@ -1,0 +1,81 @@
+"""The table of converters. A converter's signature says what it supports.
+
+It takes the builder, then the node's operands in order, and its attributes by name. An operand or
+attribute that the signature lacks is refused, so that none is ever ignored. ONNX Runtime writes
+every default out when it saves a model, so a converter may list attributes as `idle`, each with the
+values at which it changes nothing.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from tvm_qwen.compiler.frontend.onnx.builder import Builder
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.ir.function import Var
+
+MICROSOFT = "com.microsoft"
+# A later opset may give a known operator another meaning.
+NEWEST_OPSET = 29
+
+Convert = TypeVar("Convert", bound=Callable[..., Any])
+Idle = Mapping[str, Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Callable[..., Any]
+    since: int
+    idle: Idle
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.convert)
+
+    def __call__(
+        self, g: Builder, operands: Sequence[Var], attributes: Mapping[str, Any], outputs: int
+    ) -> Sequence[Var]:
+        """`operands` has None for an omitted one."""
+        parameters = self._signature.parameters
+        for name in sorted(attributes.keys() - parameters.keys()):
+            if attributes[name] not in self.idle.get(name, ()):
+                setting = f" = {attributes[name]!r}" if name in self.idle else ""
+                raise UnsupportedError(f"its attribute {name!r}{setting} is not supported")
+        attributes = {name: value for name, value in attributes.items() if name in parameters}
+        if "outputs" in parameters:
+            attributes = {**attributes, "outputs": outputs}
+        try:
+            bound = self._signature.bind(g, *operands, **attributes)
+        except TypeError as error:
+            raise UnsupportedError(
+                f"its operands and attributes are not supported: {error}"
+            ) from None
+        for name, value in bound.arguments.items():
+            parameter = parameters[name]
+            values = value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+            if parameter.default is parameter.empty and any(v is None for v in values):
+                raise ValueError(f"its operand {name!r} is missing")
+        results = self.convert(*bound.args, **bound.kwargs)
+        return results if isinstance(results, list | tuple) else [results]
+
+
+CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)
+
+
+def converts(
+    *names: str, since: int = 1, domain: str = "", idle: Idle | None = None
+) -> Callable[[Convert], Convert]:
+    def register(convert: Convert) -> Convert:
+        for name in names:
+            CONVERTERS[domain, name].append(Converter(convert, since, idle or {}))
+        return convert
+
+    return register
+
+
+def find(domain: str, name: str, opset: int) -> Converter | None:
+    usable = [c for c in CONVERTERS.get((domain, name), ()) if c.since <= opset]
+    return max(usable, key=lambda converter: converter.since, default=None)

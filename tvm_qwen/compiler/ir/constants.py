@@ -1,0 +1,63 @@
+"""Constant folding that leaves large tensors on disk until the bundle is written."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from tvm_qwen.compiler.ir.function import Origin
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.shapes import TensorType
+from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+
+# Shapes, masks, norm weights and RoPE tables fall below this many elements; matrices do not.
+_SMALL = 1 << 18
+
+
+def in_memory(array: Array) -> Weight:
+    """Equal arrays get equal names, and weights of one name are stored once."""
+    digest = xxhash.xxh3_128(f"{array.dtype}{array.shape}".encode())
+    digest.update(array.tobytes())
+    name = f"constant#{digest.hexdigest()}"
+    return Weight(name, array.shape, str(array.dtype), lambda: array)
+
+
+def evaluate(operator: Operator, operands: Sequence[Array]) -> Array:
+    """One call in NumPy. Raises ValueError on operands that the guest would stop on."""
+    shape, dtype = operator.type(*(TensorType(x.shape, str(x.dtype)) for x in operands))
+    with np.errstate(all="ignore"):
+        return np.asarray(operator.fold(*operands), dtype).reshape(shape)
+
+
+def fold(
+    operator: Operator, operands: Sequence[Weight], result: TensorType, origin: Origin
+) -> Weight:
+    """The recipe for `operator` applied to constants."""
+
+    def load() -> Array:
+        arrays = [operand.load() for operand in operands]
+        try:
+            return evaluate(operator, arrays)
+        except ValueError as error:
+            raise InputError(f"{origin}: {error}") from None
+
+    recipe = repr((operator, [operand.name for operand in operands]))
+    source = operands[0].name.partition("#")[0]
+    name = f"{source}#{xxhash.xxh3_128_hexdigest(recipe.encode())}"
+    if math.prod(result.shape) > _SMALL:
+        return Weight(name, *result, load)
+    if any(operand.size > _SMALL for operand in operands):
+        return Weight(name, *result, functools.cache(load))
+    try:
+        return in_memory(load())
+    except InputError as error:
+        # The failure waits in the weight: it is an error only if the result is used.
+        return Weight(name, *result, functools.partial(_fail, str(error)))
+
+
+def _fail(message: str) -> Array:
+    raise InputError(message)

@@ -1,0 +1,172 @@
+"""Builds a Relax function, folding constants and merging repeated calls as it goes."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tvm import relax
+
+from tvm_qwen.compiler.ir import constants
+from tvm_qwen.compiler.ir.function import Function, Label, Node, Origin, Var
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops.views import Broadcast, Permute, Reshape
+from tvm_qwen.compiler.ir.shapes import Expr, Shape, TensorType, dim, same, same_shape
+from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.system.arrays import Array
+
+
+def shape_of(var: Var) -> Shape:
+    return TensorType.of(var).shape
+
+
+def dtype_of(var: Var) -> str:
+    return TensorType.of(var).dtype
+
+
+class Graph:
+    """One entry under construction. Calls are attributed to the current `origin`."""
+
+    def __init__(self, name: str, max_rows: int = 1) -> None:
+        self.name = name
+        self.max_rows = max_rows
+        self.origin = Origin()
+        self._inputs: dict[str, Var] = {}
+        self._state: dict[str, Var] = {}
+        self._weights: dict[Var, Weight] = {}
+        self._calls: dict[Var, Expr] = {}
+        self._origins: dict[Var, Origin] = {}
+        self._names: dict[Var, Label] = {}
+        self._known: dict[Hashable, Var] = {}
+        self._builder = relax.BlockBuilder()
+
+    def input(self, name: str, shape: Shape, dtype: str) -> Var:
+        self._inputs[name] = relax.Var(name, TensorType(shape, dtype).to_relax())
+        return self._inputs[name]
+
+    def state(self, name: str, shape: Shape, dtype: str) -> Var:
+        """A tensor that starts as zeros, outlives the call, and is shared between entries."""
+        self._state[name] = relax.Var(name, TensorType(shape, dtype).to_relax())
+        return self._state[name]
+
+    def weight(self, weight: Weight) -> Var:
+        if weight.name not in self._known:
+            ty = TensorType(weight.shape, weight.dtype).to_relax()
+            self._known[weight.name] = var = relax.Var(weight.name.partition("#")[0], ty)
+            self._weights[var] = weight
+        return self._known[weight.name]
+
+    def constant(self, value: ArrayLike, dtype: str | None = None) -> Var:
+        return self.weight(constants.in_memory(np.asarray(value, dtype)))
+
+    def is_constant(self, var: Var) -> bool:
+        return var in self._weights
+
+    def value(self, var: Var) -> Array:
+        """The contents of a constant."""
+        return self._weights[var].load()
+
+    def name_of(self, var: Var) -> str:
+        """What identifies a constant, in this graph and in any other."""
+        return self._weights[var].name
+
+    def call(self, var: Var) -> Expr | None:
+        """The Relax call that gives `var`, or None for a parameter."""
+        return self._calls.get(var)
+
+    def node(self, var: Var) -> Node | None:
+        return Node.of(self._calls[var]) if var in self._calls else None
+
+    def label(self, var: Var, name: str, shape: Shape | None = None) -> Var:
+        """Records that `var` holds the value which the source model calls `name`."""
+        label = Label(name, shape_of(var) if shape is None else shape)
+        self._names.setdefault(var, label)
+        match self.node(var):
+            # The next reshape may go back to the source, and leave this one unused.
+            case Node(Reshape(), [source]):
+                self._names.setdefault(source, label)
+        return var
+
+    def apply(self, operator: Operator, *arguments: Var) -> Var:
+        key = (repr(operator), *map(hash, arguments))
+        if key not in self._known:
+            self._known[key] = self._emit(operator, arguments)
+        return self._known[key]
+
+    def _emit(self, operator: Operator, arguments: Sequence[Var]) -> Var:
+        result = operator.type(*map(TensorType.of, arguments))
+        if all(isinstance(extent, int) for extent in result.shape):
+            if 0 in result.shape:
+                return self.constant(np.empty(result.shape, result.dtype))
+            if all(map(self.is_constant, arguments)):
+                operands = [self._weights[argument] for argument in arguments]
+                return self.weight(constants.fold(operator, operands, result, self.origin))
+        call = self._builder.normalize(operator.to_relax(arguments, result))
+        var = relax.Var(self.origin.node or operator.label, result.to_relax())
+        self._calls[var], self._origins[var] = call, self.origin
+        return var
+
+    def reshape(self, x: Var, shape: Sequence[Expr]) -> Var:
+        target = tuple(map(dim, shape))
+        match self.node(x):
+            case Node(Reshape(), [source]):
+                x = source
+        return x if same_shape(shape_of(x), target) else self.apply(Reshape(target), x)
+
+    def permute(self, x: Var, axes: Sequence[int]) -> Var:
+        match self.node(x):
+            case Node(Permute(inner), [source]):
+                x, axes = source, [inner[axis] for axis in axes]
+        shape = shape_of(x)
+        moved = [axis for axis in axes if not same(shape[axis], 1)]
+        if moved == sorted(moved):
+            return self.reshape(x, [shape[axis] for axis in axes])
+        return self.apply(Permute(tuple(axes)), x)
+
+    def transpose(self, x: Var) -> Var:
+        """Swaps the last two axes."""
+        *batch, rows, columns = range(len(shape_of(x)))
+        return self.permute(x, [*batch, columns, rows])
+
+    def broadcast(self, x: Var, shape: Shape) -> Var:
+        return x if same_shape(shape_of(x), shape) else self.apply(Broadcast(shape), x)
+
+    def finish(self, outputs: Mapping[str, Var]) -> Function:
+        results = relax.Tuple(list(outputs.values()))
+        block = relax.DataflowBlock([relax.VarBinding(*item) for item in self._calls.items()])
+        ty = relax.TupleType([var.ty for var in outputs.values()])
+        body = relax.analysis.remove_all_unused(relax.SeqExpr([block], results))
+        read = set(relax.analysis.free_vars(body))
+        weights = {var: weight for var, weight in self._weights.items() if var in read}
+        parameters = [*self._inputs.values(), *self._state.values(), *weights]
+        return Function(
+            self.name,
+            self.max_rows,
+            relax.Function(parameters, body, ty),
+            self._inputs,
+            self._state,
+            weights,
+            outputs,
+            self._origins,
+            self._names,
+        )
+
+
+# Given the new graph, the old variable and its node over new operands, a rule returns the value
+# to use in its place, or None to keep the call.
+Rule = Callable[[Graph, Var, Node], Var | None]
+
+
+def rewrite(function: Function, rule: Rule) -> Function:
+    """Rebuilds `function` through `rule`, keeping every value's origin and name."""
+    graph = Graph(function.name, function.max_rows)
+    new = {var: graph.weight(weight) for var, weight in function.weights.items()}
+    new |= {var: graph.input(name, *TensorType.of(var)) for name, var in function.inputs.items()}
+    new |= {var: graph.state(name, *TensorType.of(var)) for name, var in function.state.items()}
+    for var, (operator, operands) in function.nodes.items():
+        graph.origin = function.origins[var]
+        arguments = tuple(new[operand] for operand in operands)
+        result = rule(graph, var, Node(operator, arguments))
+        new[var] = graph.apply(operator, *arguments) if result is None else result
+        if var in function.names:
+            graph.label(new[var], *function.names[var])
+    return graph.finish({name: new[var] for name, var in function.outputs.items()})

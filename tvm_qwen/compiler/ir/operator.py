@@ -1,0 +1,126 @@
+"""What an operator is, and how it is written as a Relax call."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import tvm_ffi
+from tvm import ir
+
+from tvm_qwen.compiler.ir.kernel import Element, Operand, block
+from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType
+from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.system.arrays import Array
+
+
+def few_roundings(result: Array) -> Array:
+    """The `deviation` of an operator that rounds a few times, where `fold` rounds once."""
+    return np.asarray(np.abs(result) * 2.0**-20 + np.finfo(np.float32).tiny)
+
+
+class Kind(enum.IntEnum):
+    """How an operator fuses with its neighbours. A later kind has more claim to set the loops."""
+
+    # Only index arithmetic: every reader repeats it, and nothing is copied.
+    VIEW = enum.auto()
+    # Joins the kernel of its operand, or of its one reader.
+    ELEMENTWISE = enum.auto()
+    # Sets the loops of a kernel. Reads through views, and takes an elementwise epilogue.
+    ANCHOR = enum.auto()
+    # An anchor whose operands must be real buffers, because a tile walks them by pointer.
+    TILED = enum.auto()
+    # Writes its whole kernel, over real buffers.
+    OPAQUE = enum.auto()
+
+
+_decoders: dict[str, Callable[[Expr], "Operator"]] = {}
+
+
+def register(name: str, decode: Callable[[Expr], "Operator"]) -> None:
+    """Makes `name` a Relax operator whose calls `decode` reads."""
+    if not name.startswith("relax."):
+        ir.register_op_attr(name, "FPurity", True)
+        # TVM warns of each call that it prints without one.
+        ir.register_op_attr(name, "TScriptPrinterName", name)
+    _decoders[name] = decode
+
+
+class Operator:
+    """Subclasses are frozen dataclasses whose fields are the call's attributes.
+
+    A malformed call raises ValueError from `type`. A constant operand that the guest would stop
+    on raises ValueError from `fold`.
+    """
+
+    name: str
+    kind: ClassVar[Kind]
+    # The result is the first operand, updated.
+    in_place: ClassVar[bool] = False
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:
+            cls.name = name
+            register(name, cls.from_relax)
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    # The three methods below take one argument for each operand.
+
+    # The type of the result.
+    type: Callable[..., TensorType]
+    # The result for constant operands, in NumPy.
+    fold: Callable[..., Array]
+    # Emits any stages, and returns how to compute one element of the result.
+    element: Callable[..., Element]
+
+    @contextmanager
+    def loops(
+        self, operands: Sequence[Operand], result: TensorType
+    ) -> Iterator[tuple[Index, Expr]]:
+        """Opens the kernel's last block, and yields an index of the result with its value."""
+        element = self.element(*operands)
+        with block("result", result.shape) as index:
+            yield index, element(index)
+
+    def write(self, operands: Sequence[Operand], result: Operand) -> None:
+        """For Kind.OPAQUE, in place of `element`: emits the body of the kernel."""
+        raise NotImplementedError
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        """How far a kernel's elements may lie from `fold`'s `result`. None is not at all."""
+        return None
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        """The tiles that the kernel calls."""
+        return ()
+
+    def macs(self, *shapes: tuple[int, ...]) -> int:
+        """The multiply-accumulates for the result's and then the operands' shapes."""
+        return 0
+
+    def to_relax(self, arguments: Sequence[Expr], result: TensorType) -> Expr:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        values = {field.name: getattr(self, field.name) for field in fields}
+        attrs = ir.make_node("ir.DictAttrs", **values) if values else None
+        return ir.Call(ir.Op.get(self.name), arguments, attrs=attrs, ret_ty=result.to_relax())
+
+    @classmethod
+    def from_relax(cls, call: Expr) -> "Operator":
+        attrs = call.attrs.items() if call.attrs is not None else ()
+        return cls(**{str(key): _plain(value) for key, value in attrs})
+
+
+def decode(call: Expr) -> Operator:
+    return _decoders[call.op.name](call)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tvm_ffi.Array):
+        return tuple(map(_plain, value))
+    return str(value) if isinstance(value, str) else value

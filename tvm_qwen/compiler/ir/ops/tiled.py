@@ -1,0 +1,141 @@
+"""MatMul over packed operands, a tile at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from tvm_qwen.compiler.ir.kernel import Operand, block, clear, loop, scratch
+from tvm_qwen.compiler.ir.operator import Kind, Operator
+from tvm_qwen.compiler.ir.ops.packing import unpacked, unpacked_int8
+from tvm_qwen.compiler.ir.shapes import (
+    Dim,
+    Expr,
+    Index,
+    TensorType,
+    broadcast_index,
+    broadcast_shapes,
+    ceil_div,
+)
+from tvm_qwen.schedules.choices import MatmulPlan, Numerics
+from tvm_qwen.schedules.tiles.intrinsic import Panel, emit_call, emit_sums
+from tvm_qwen.schedules.tiles.sums import tile_sums
+from tvm_qwen.schedules.tiles.tile import Product, Tile
+from tvm_qwen.system.arrays import Array
+
+# Of the right operand, unpacked at a time.
+_FOLD_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class TiledMatMul(Operator, name="tq.matmul_tiles"):
+    """The raw sums [..., rows, columns]; an epilogue makes floats of them.
+
+    With a third operand, that picks the right operand's matrix for each of the batch.
+    """
+
+    kind = Kind.TILED
+    numerics: Numerics
+    rows: Dim
+    columns: int
+    depth: int
+    plan: MatmulPlan
+
+    @property
+    def label(self) -> str:
+        return "matmul"
+
+    @property
+    def tile(self) -> Tile:
+        plan = self.plan
+        return Tile(plan.product(self.numerics), plan.tile_rows, plan.tile_columns, plan.panel)
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return (self.tile,)
+
+    @property
+    def lines(self) -> int:
+        return self.tile.product.lhs_lines(self.depth)
+
+    def macs(self, *shapes: tuple[int, ...]) -> int:
+        return math.prod(shapes[0]) * self.depth
+
+    def type(self, lhs: TensorType, rhs: TensorType, *chosen: TensorType) -> TensorType:
+        batch = broadcast_shapes(lhs.shape[:-4], chosen[0].shape if chosen else rhs.shape[:-4])
+        return TensorType((*batch, self.rows, self.columns), self.tile.product.sum_dtype)
+
+    def fold(self, *operands: Array) -> Array:
+        return self._by_panels(partial(tile_sums, self.tile.product), *operands)
+
+    def deviation(self, result: Array, *operands: Array) -> Array | None:
+        """NumPy has no FMA, and in float64 a partial sum is now and then rounded the other way."""
+        if self.tile.product is not Product.FMA:
+            return None
+        return 2.0**-22 * self._by_panels(lambda a, b: np.abs(a) @ np.abs(b).mT, *operands)
+
+    def _by_panels(
+        self, multiply: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *chosen: Array
+    ) -> Array:
+        rows = unpacked(lhs)[..., : self.rows, :]
+        unpack = unpacked_int8 if self.tile.product is Product.INT8 else unpacked
+        panels = rhs.shape[-4]
+        step = max(1, _FOLD_ELEMENTS * panels // rhs.size)
+        parts = (rhs[..., n : n + step, :, :, :][chosen] for n in range(0, panels, step))
+        sums = np.concatenate([multiply(rows, unpack(part)) for part in parts], axis=-1)
+        return sums[..., : self.columns]
+
+    @contextmanager
+    def loops(
+        self, operands: Sequence[Operand], result: TensorType
+    ) -> Iterator[tuple[Index, Expr]]:
+        lhs, rhs, *chosen = operands
+        m, n = self.tile.rows, self.tile.columns
+        tiles = (*result.shape[:-2], ceil_div(self.rows, m), ceil_div(self.columns, n))
+        with ExitStack() as frames:
+            if chosen:
+                # `tensorize` cannot match an operand that is found through data.
+                leading = frames.enter_context(block("result", tiles))
+                a, b = self._panels(leading, lhs, rhs, *chosen)
+                sums = scratch("sums", (m, n), result.dtype)
+                clear(sums)
+                emit_call(self.tile, sums[[0, 0]], a(0, 0, 0), b(0, 0, 0), self.lines)
+                i, j = frames.enter_context(loop("i", m)), frames.enter_context(loop("j", n))
+                total = sums[[i, j]]
+            else:
+                sums = scratch("sums", (*tiles, m, n), result.dtype)
+                panels = partial(self._panels, lhs=lhs, rhs=rhs)
+                emit_sums(self.tile, self.lines, sums.buffer, panels, from_zero=True)
+                *leading, i, j = frames.enter_context(block("result", sums.shape))
+                total = sums[[*leading, i, j]]
+            *batch, row_tile, column_tile = leading
+            row, column = row_tile * m + i, column_tile * n + j
+            with T.If(tirx.all(row < self.rows, column < self.columns)), T.Then():
+                yield [*batch, row, column], total
+
+    def _panels(
+        self, tile_index: Index, lhs: Operand, rhs: Operand, chosen: Operand | None = None
+    ) -> tuple[Panel, Panel]:
+        *batch, row_tile, column_tile = tile_index
+        if chosen is None:
+            matrix = broadcast_index(batch, rhs.shape[:-4])
+        else:
+            matrix = [chosen[batch].astype("int64")]
+        per_panel = self.tile.panel // self.tile.columns
+        first_lane = column_tile % per_panel * self.tile.columns
+        return (
+            Panel(lhs.buffer, [*broadcast_index(batch, lhs.shape[:-4]), row_tile]),
+            Panel(rhs.buffer, [*matrix, column_tile // per_panel], first_lane),
+        )
+
+    @classmethod
+    def from_relax(cls, call: Expr) -> Self:
+        attrs = call.attrs
+        plan = MatmulPlan(*attrs["plan"])
+        return cls(attrs["numerics"], attrs["rows"], attrs["columns"], attrs["depth"], plan)

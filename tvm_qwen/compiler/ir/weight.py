@@ -1,0 +1,30 @@
+"""Tensors that are known at compile time, and read only when they are needed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_qwen.system.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A lazy constant. `load` may return a read-only view of a file, and keeps no copy.
+
+    Weights of one name are one weight. What follows a "#" in it only tells them apart.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    load: Callable[[], Array]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize

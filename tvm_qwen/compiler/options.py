@@ -1,0 +1,106 @@
+"""The options of `compile`, which every command that takes a model shares."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, get_args
+
+from tvm_qwen.schedules.choices import Numerics
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.text import flag
+
+RhsLayout = Literal["original", "column-panel"]
+Dump = Literal["relax", "tir", "c", "asm"]
+
+DEFAULT_MAX_LENGTH = 2048
+DEFAULT_CHUNK_ROWS = 64
+MAX_TILE = 32
+
+_CHECKPOINT_LIMITS = {
+    "max_length": 1 << 20,
+    "max_batch": 256,
+    "chunk_rows": 1024,
+    "cache_blocks": 1 << 22,
+}
+
+
+class CompileFlags(TypedDict, total=False):
+    """The fields of `CompileOptions`, as the keyword arguments of a function."""
+
+    target: str
+    harts: int | Literal["auto"]
+    numerics: Numerics
+    input_shapes: Mapping[str, tuple[int, ...]] | None
+    max_length: int | None
+    max_batch: int | None
+    chunk_rows: int | None
+    cache_blocks: int | None
+    matmul_tile: tuple[int, int] | None
+    matmul_rhs_layout: RhsLayout
+    tuning_records: str | os.PathLike[str] | None
+    dump_code: Collection[Dump]
+    cc: str | None
+    mcpu: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """Each field is the flag of the same name. None is the flag left out."""
+
+    target: str = "qemu-virt"
+    harts: int | Literal["auto"] = "auto"
+    numerics: Numerics = "fixed"
+    # For ONNX files.
+    input_shapes: Mapping[str, tuple[int, ...]] | None = None
+    # For checkpoints: tokens a sequence, sequences at once, rows a prefill step, blocks of cache.
+    max_length: int | None = None
+    max_batch: int | None = None
+    chunk_rows: int | None = None
+    cache_blocks: int | None = None
+    matmul_tile: tuple[int, int] | None = None
+    matmul_rhs_layout: RhsLayout = "column-panel"
+    tuning_records: str | os.PathLike[str] | None = None
+    dump_code: Collection[Dump] = ()
+    cc: str | None = None
+    mcpu: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("numerics", self.numerics, Numerics)
+        _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, RhsLayout)
+        for dump in self.dump_code:
+            _check_choice("dump_code", dump, Dump)
+        for name, limit in _CHECKPOINT_LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not 1 <= value <= limit:
+                raise InputError(f"{flag(name)} {value}: give a number from 1 to {limit}")
+        if self.matmul_tile is not None:
+            rows, columns = self.matmul_tile
+            given = f"--matmul-tile {rows}x{columns}"
+            if not (1 <= rows <= MAX_TILE and 1 <= columns <= MAX_TILE):
+                raise InputError(f"{given}: each side must be from 1 to {MAX_TILE}")
+            if self.numerics == "int8" and columns % 2:
+                raise InputError(f"{given}: int8 takes columns in pairs; give an even number")
+
+    @property
+    def checkpoint_flags(self) -> list[str]:
+        """The flags in use that only a checkpoint can honour."""
+        return [flag(name) for name in _CHECKPOINT_LIMITS if getattr(self, name) is not None]
+
+    def to_json(self) -> dict[str, Any]:
+        """As a package records them: with no path of this machine."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        shapes = self.input_shapes
+        return values | {
+            "target": os.path.basename(os.path.normpath(self.target)),  # noqa: PTH119
+            "input_shapes": {n: list(shape) for n, shape in shapes.items()} if shapes else None,
+            "matmul_tile": self.matmul_tile and list(self.matmul_tile),
+            "tuning_records": self.tuning_records is not None,
+            "dump_code": sorted(self.dump_code),
+            "cc": self.cc and " ".join(word.rpartition("/")[2] for word in self.cc.split()),
+        }
+
+
+def _check_choice(field: str, value: object, choices: object) -> None:
+    if value not in get_args(choices):
+        raise InputError(f"{flag(field)} {value}: choose from {', '.join(get_args(choices))}")

@@ -1,0 +1,155 @@
+"""Writes each group as a scheduled TensorIR function. Groups that are alike share one."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from tvm import relax, s_tir
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from tvm_qwen.compiler.ir.function import Function, Var
+from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
+from tvm_qwen.compiler.ir.kernel import Operand, block, literal, parameter, store
+from tvm_qwen.compiler.ir.operator import Kind
+from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
+from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
+from tvm_qwen.compiler.passes.fuse import Group
+from tvm_qwen.schedules import rules
+from tvm_qwen.schedules.choices import Chooser, RowShape
+from tvm_qwen.schedules.tiles.tile import Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`function` takes the group's buffers, the result unless that is in place, and the rows."""
+
+    name: str
+    function: Expr
+    # What it computes, as a Relax function of the same buffers.
+    definition: Expr
+    tiles: tuple[Tile, ...]
+    in_place: bool
+    # Whether a tuning record chose its schedule.
+    recorded: bool
+
+
+class KernelLibrary:
+    """The distinct kernels of a model."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(self._kernels.values())
+
+    def kernel_for(self, function: Function, group: Group) -> Kernel:
+        key = _structure(function, group)
+        if key not in self._kernels:
+            self._kernels[key] = self._make(function, group)
+        return self._kernels[key]
+
+    def _make(self, function: Function, group: Group) -> Kernel:
+        name = f"{_label(function, group)}_{len(self._kernels)}"
+        unscheduled, definition = _tensor_ir(function, group, name), _relax(function, group)
+        operator, arguments = function.nodes[group.lead] if group.members else (None, ())
+        if operator and operator.kind is Kind.OPAQUE:
+            return Kernel(name, unscheduled, definition, operator.tiles, operator.in_place, False)
+
+        sch = s_tir.Schedule(unscheduled)
+        extents = at_rows(shape_of(group.lead), function.max_rows)
+        recorded = False
+        if isinstance(operator, TiledMatMul):
+            rules.tile_matmul(sch, len(extents) - 2, operator.plan)
+            if len(arguments) == 2:
+                rules.tensorize_matmul(sch, operator.tile, operator.lines)
+            recorded = operator.plan.recorded
+        elif operator and len(sch.get_child_blocks(sch.get_sblock("root"))) > 1:
+            rows = math.prod(extents[:-1])
+            width = math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows
+            plan = self._chooser.rows(RowShape(operator.label, rows, max(width, 1)))
+            rules.by_rows(sch, len(extents[:-1]), plan)
+            recorded = plan.recorded
+        else:
+            rules.by_elements(sch, extents)
+        tiles = operator.tiles if operator else ()
+        return Kernel(name, sch.mod["main"], definition, tiles, in_place=False, recorded=recorded)
+
+
+def _structure(function: Function, group: Group) -> Hashable:
+    """Equal for two groups exactly if one kernel serves both."""
+    number = {var: n for n, var in enumerate([*group.buffers, *group.scalars, *group.members])}
+    nodes = (function.nodes[var] for var in group.members)
+    return (
+        function.max_rows,
+        tuple(repr(TensorType.of(var)) for var in (*group.buffers, *group.scalars)),
+        tuple(function.weights[var].load().tobytes() for var in group.scalars),
+        tuple((repr(operator), *map(number.get, arguments)) for operator, arguments in nodes),
+    )
+
+
+def _label(function: Function, group: Group) -> str:
+    """The anchor and the last step of the arithmetic, such as matmul_swiglu."""
+    operators = [function.nodes[var].operator for var in group.members]
+    labels = [each.label for each in operators if each.kind is Kind.ELEMENTWISE][-1:]
+    if group.anchor is not None:
+        labels.insert(0, function.nodes[group.anchor].operator.label)
+    return "_".join(labels) or "copy"
+
+
+def _relax(function: Function, group: Group) -> Expr:
+    steps = [
+        relax.VarBinding(var, relax.const(function.weights[var].load(), dtype_of(var)))
+        for var in group.scalars
+    ]
+    steps += [relax.VarBinding(var, function.calls[var]) for var in group.members]
+    body = relax.SeqExpr([relax.DataflowBlock(steps)], group.root)
+    return relax.Function(list(group.buffers), body, group.root.ty)
+
+
+def _tensor_ir(function: Function, group: Group, name: str) -> Expr:
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_name(name)
+        values = {
+            var: parameter(f"in{n}", *TensorType.of(var)) for n, var in enumerate(group.buffers)
+        }
+        for var in group.scalars:
+            shape, dtype = TensorType.of(var)
+            element = literal(function.weights[var].load().item(), dtype)
+            values[var] = _uniform(shape, dtype, element)
+        _emit_body(function, group, values)
+        T.arg("rows", ROWS)
+    return builder.get()
+
+
+def _emit_body(function: Function, group: Group, values: dict[Var, Operand]) -> None:
+    def value(var: Var) -> Operand:
+        if var not in values:
+            operator, arguments = function.nodes[var]
+            values[var] = Operand(*TensorType.of(var), operator.element(*map(value, arguments)))
+        return values[var]
+
+    shape, dtype = TensorType.of(group.root)
+    if group.anchor is None:
+        result = parameter("out", shape, dtype)
+        with block("result", shape) as index:
+            store(result, index, value(group.root)[index])
+        return
+
+    operator, arguments = function.nodes[group.anchor]
+    operands = [value(argument) for argument in arguments]
+    anchor = TensorType.of(group.anchor)
+    # The epilogue has as many elements as the anchor, in the same order.
+    result = operands[0] if operator.in_place else parameter("out", anchor.shape, dtype)
+    if operator.kind is Kind.OPAQUE:
+        operator.write(operands, result)
+        return
+    with operator.loops(operands, anchor) as (index, element):
+        values[group.anchor] = _uniform(*anchor, element)
+        store(result, index, value(group.root)[reshape_index(index, anchor.shape, shape)])
+
+
+def _uniform(shape: tuple[Expr, ...], dtype: str, element: Expr) -> Operand:
+    return Operand(shape, dtype, lambda _: element)

@@ -1,0 +1,211 @@
+"""Gives every MatMul its numerics and its layout. docs/numerics.md has the reasoning."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from tvm_qwen.compiler.ir.balance import by_largest, by_typical
+from tvm_qwen.compiler.ir.function import Function, Node, Var
+from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
+from tvm_qwen.compiler.ir.ops.elementwise import SUBTRACT
+from tvm_qwen.compiler.ir.ops.fixed import BITS, CHECK_FINITE, DEQUANTIZE, MAX_DEPTH, RowShift
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul, Role
+from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackInt8, PairSums
+from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
+from tvm_qwen.compiler.ir.ops.views import Slice
+from tvm_qwen.compiler.ir.shapes import Dim, at_rows, broadcast_shapes, size
+from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, Numerics
+from tvm_qwen.schedules.tiles.tile import INT8_ACTIVATION_BITS, INT8_SCALED_BITS, Product
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class _Rhs:
+    """A right operand, ready for the tiles."""
+
+    packed: Var
+    # [..., N, 1] and [..., 1, K]: a value's shift is its column's less its feature's balance.
+    shift: Var | None = None
+    balance: Var | None = None
+
+
+def lower_matmuls(
+    functions: Sequence[Function], numerics: Numerics, chooser: Chooser, progress: Progress
+) -> list[Function]:
+    lowering = _Lowering(functions, numerics, chooser, progress)
+    return [rewrite(function, lowering.rule) for function in functions]
+
+
+def matmul_groups(
+    functions: Sequence[Function], numerics: Numerics
+) -> dict[Hashable, dict[Var, MatmulShape]]:
+    """The MatMuls of all entries, grouped by the constant that they read, or else alone."""
+    groups: dict[Hashable, dict[Var, MatmulShape]] = defaultdict(dict)
+    for function in functions:
+        for var, (operator, arguments) in function.nodes.items():
+            if isinstance(operator, MatMul | ExpertMatMul):
+                weight = function.weights.get(arguments[1])
+                shape = _shape(function, var, numerics)
+                groups[(weight.name, shape.numerics) if weight else var][var] = shape
+    return groups
+
+
+def distinct(group: dict[Var, MatmulShape]) -> list[MatmulShape]:
+    return sorted(set(group.values()))
+
+
+def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
+    operator, (_, rhs, *_) = function.nodes[var]
+    *batch, rows, columns = at_rows(shape_of(var), function.max_rows)
+    is_constant = rhs in function.weights
+    role = operator.role if isinstance(operator, MatMul) else "general"
+    if isinstance(operator, ExpertMatMul):
+        batch, rows = [*batch, rows], 1
+    elif len(shape_of(rhs)) == 2:
+        batch, rows = [], math.prod(batch) * rows
+    if role == "router" and numerics in ("fixed", "int8"):
+        numerics = "fp32"
+    elif numerics == "int8" and not (is_constant and role == "general"):
+        numerics = "fixed"
+    return MatmulShape(numerics, math.prod(batch), rows, columns, shape_of(rhs)[-2], is_constant)
+
+
+class _Lowering:
+    def __init__(
+        self,
+        functions: Sequence[Function],
+        numerics: Numerics,
+        chooser: Chooser,
+        progress: Progress,
+    ) -> None:
+        self._progress = progress
+        self._choices: dict[Var, tuple[Numerics, MatmulPlan]] = {}
+        # By name: the constants that are packed, and the balance of those that have been read.
+        self._packed: dict[str, tuple[Numerics, MatmulPlan]] = {}
+        self._balances: dict[str, Array | None] = {}
+        for key, group in matmul_groups(functions, numerics).items():
+            shapes = distinct(group)
+            plans = dict(zip(shapes, chooser.matmuls(shapes), strict=True))
+            self._choices |= {var: (shape.numerics, plans[shape]) for var, shape in group.items()}
+            if isinstance(key, tuple):
+                self._packed[key[0]] = (shapes[0].numerics, plans[shapes[0]])
+
+    def rule(self, graph: Graph, var: Var, node: Node) -> Var | None:
+        match node:
+            case Node(MatMul(role), [lhs, rhs]):
+                if len(shape_of(rhs)) == 2:
+                    *leading, depth = shape_of(lhs)
+                    lhs = graph.reshape(lhs, (size(tuple(leading)), depth))
+                return graph.reshape(self._multiply(graph, var, role, lhs, rhs), shape_of(var))
+            case Node(ExpertMatMul(), [x, experts, chosen]):
+                lhs = graph.reshape(x, (*shape_of(x)[:-1], 1, shape_of(x)[-1]))
+                product = self._multiply(graph, var, "general", lhs, experts, chosen)
+                return graph.reshape(product, shape_of(var))
+            case Node(Gather(0), [table, indices]) if (
+                graph.is_constant(table) and len(shape_of(table)) == 2
+            ):
+                return self._gather_tied(graph, table, indices)
+        return None
+
+    def _multiply(
+        self, graph: Graph, var: Var, role: Role, lhs: Var, matrix: Var, *chosen: Var
+    ) -> Var:
+        numerics, plan = self._choices[var]
+        product = plan.product(numerics)
+        (*_, rows, depth), columns = shape_of(lhs), shape_of(matrix)[-1]
+        if depth > MAX_DEPTH:
+            raise InputError(f"{graph.origin} sums {depth} products; the limit is {MAX_DEPTH}")
+        rhs = self._prepare(graph, matrix, role, product, plan.panel)
+        tiled = TiledMatMul(numerics, rows, columns, depth, plan)
+        pack = Pack(plan.tile_rows, tiled.lines, product.lhs_cell)
+        if rhs.shift is None:
+            sums = graph.apply(tiled, graph.apply(pack, lhs), rhs.packed, *chosen)
+            return graph.apply(CHECK_FINITE, sums)
+
+        def picked(x: Var) -> Var:
+            return graph.apply(Gather(), x, *chosen) if chosen else x
+
+        balance = [] if rhs.balance is None else [picked(rhs.balance)]
+        if balance:
+            # Each matrix of a batch has its own balance, so each needs its own left operand.
+            batch = broadcast_shapes(shape_of(lhs)[:-2], shape_of(balance[0])[:-2])
+            lhs = graph.broadcast(lhs, (*batch, rows, depth))
+        if product is Product.INT8:
+            shift = _largest_under(graph, INT8_ACTIVATION_BITS, lhs, *balance)
+        else:
+            shift = graph.apply(RowShift("sum" if role == "mixing" else "euclidean"), lhs, *balance)
+        packed = graph.apply(pack, lhs, shift, *balance)
+        sums = graph.apply(tiled, packed, rhs.packed, *chosen)
+        if product is Product.WINOGRAD:
+            excess = graph.transpose(_pair_sums(graph, rhs.packed, columns))
+            sums = graph.apply(LESS_PAIRS, sums, _pair_sums(graph, packed, rows), picked(excess))
+        column_shift = graph.transpose(rhs.shift)
+        return graph.apply(DEQUANTIZE, sums, shift, picked(column_shift))
+
+    def _prepare(self, graph: Graph, matrix: Var, role: Role, product: Product, panel: int) -> _Rhs:
+        vectors = graph.transpose(matrix)
+        pack = Pack(panel, product.lhs_lines(shape_of(vectors)[-1]), product.rhs_cell)
+        if product.is_float:
+            return _Rhs(graph.apply(pack, vectors))
+        balance = None if role == "scores" else self._balance(graph, matrix, role, product)
+        zero = graph.constant([[0]], "int32")
+        unbalance = [] if balance is None else [graph.apply(SUBTRACT, zero, balance)]
+        if product is Product.INT8:
+            shift = _largest_under(graph, INT8_SCALED_BITS, vectors, *unbalance)
+            return _Rhs(graph.apply(PackInt8(panel), vectors, shift, *unbalance), shift, balance)
+        if role == "mixing":
+            shift = graph.constant([[BITS]], "int32")
+        else:
+            shift = graph.apply(RowShift("euclidean"), vectors, *unbalance)
+        return _Rhs(graph.apply(pack, vectors, shift, *unbalance), shift, balance)
+
+    def _balance(self, graph: Graph, matrix: Var, role: Role, product: Product) -> Var | None:
+        """For each feature, the exponent of its size in `matrix`, where that matters."""
+        if role == "mixing" or not graph.is_constant(matrix):
+            shifts = graph.apply(RowShift("largest"), matrix)
+            return graph.transpose(graph.apply(SUBTRACT, graph.constant(BITS, "int32"), shifts))
+        name = graph.name_of(matrix)
+        if name not in self._balances:
+            self._progress.advance("Reading weights", len(self._balances) + 1, len(self._packed))
+            measure = by_typical if product is Product.INT8 else by_largest
+            try:
+                self._balances[name] = measure(graph.value(matrix))
+            except ValueError as error:
+                raise InputError(f"{graph.origin}: {error}") from None
+        uneven = self._balances[name]
+        return None if uneven is None else graph.constant(uneven)
+
+    def _gather_tied(self, graph: Graph, table: Var, indices: Var) -> Var | None:
+        """Looks rows up in the copy of `table` that a MatMul has packed, if there is one."""
+        matrix = graph.transpose(table)
+        if graph.name_of(matrix) not in self._packed:
+            return None
+        numerics, plan = self._packed[graph.name_of(matrix)]
+        rhs = self._prepare(graph, matrix, "general", plan.product(numerics), plan.panel)
+        vectors, depth = shape_of(table)
+        rows = graph.apply(GatherPacked(vectors, depth, numerics == "int8"), rhs.packed, indices)
+        if rhs.shift is None:
+            return rows
+        zero = graph.constant(0, "int32")
+        unbalance = zero
+        if rhs.balance is not None:
+            unbalance = graph.apply(SUBTRACT, zero, graph.reshape(rhs.balance, (depth,)))
+        return graph.apply(DEQUANTIZE, rows, graph.apply(Gather(), rhs.shift, indices), unbalance)
+
+
+def _largest_under(graph: Graph, bits: int, x: Var, *balance: Var) -> Var:
+    """The shift that brings each row's largest value just under 2^bits."""
+    shift = graph.apply(RowShift("largest"), x, *balance)
+    return graph.apply(SUBTRACT, shift, graph.constant(BITS - bits, "int32"))
+
+
+def _pair_sums(graph: Graph, packed: Var, count: Dim) -> Var:
+    """Winograd's excess for the `count` real vectors of a packed operand, as [..., count, 1]."""
+    sums = graph.apply(PairSums(), packed)
+    *batch, panels, panel = shape_of(sums)
+    sums = graph.reshape(sums, (*batch, panels * panel, 1))
+    return graph.apply(Slice(len(batch), 0, count), sums)

@@ -1,0 +1,1 @@
+"""Times images and single kernels, beside the floor and hand-written rivals."""

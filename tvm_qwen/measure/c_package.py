@@ -1,0 +1,42 @@
+"""A package whose entries are written in C, on the runtime and flags that models get."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tvm_qwen.compiler.codegen.image import build_package
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.program import Entry, Program
+from tvm_qwen.target.memory_map import plan_memory
+from tvm_qwen.target.toolchain import Toolchain
+
+
+def c_package(
+    output: Path,
+    toolchain: Toolchain,
+    harts: int,
+    entries: Sequence[tuple[Entry, str]],
+    files: Mapping[str, str],
+    *,
+    state_bytes: int = 0,
+    stack_bytes: int = 0,
+) -> Package:
+    """Each entry comes with its body, which sees `memory`, `rows` and the headers of `files`."""
+    tensors = [tensor for entry, _ in entries for tensor in (*entry.inputs, *entry.outputs)]
+    io_bytes = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
+    arenas = io_bytes, state_bytes, 0, stack_bytes
+    lines = [f'#include "{name}"' for name in ("tq_model.h", *files) if name.endswith(".h")]
+    for entry, body in entries:
+        lines.append(f"static void {entry.name}(const struct tq_memory *memory, int64_t rows) {{")
+        lines += ["  tq_begin_call(0);", f"  {body}", "}"]
+    table = ", ".join(f"{{{entry.name}, {entry.max_rows}}}" for entry, _ in entries)
+    lines.append(f"const struct tq_entry tq_entries[] = {{{table}}};")
+    lines.append(f"const uint32_t tq_entry_count = {len(entries)};\n")
+    return build_package(
+        output,
+        program=Program(tuple(entry for entry, _ in entries), *arenas),
+        sources={**files, "model.c": "\n".join(lines)},
+        weights=[],
+        memory_map=plan_memory(toolchain.board, harts, [], *arenas),
+        toolchain=toolchain,
+        options={"harts": harts},
+    )

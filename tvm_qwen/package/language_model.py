@@ -1,0 +1,93 @@
+"""What a package that was compiled from a checkpoint says about itself."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.program import Tensor
+from tvm_qwen.system.errors import InputError
+
+MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN = 1 << 20, 16
+_TENSORS = ("token_ids", "positions", "sequences", "block_table", "picks", "logits")
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """The limits of a package, its checkpoint's defaults, and the tensors that its entries share.
+
+    `prefill` and `decode` turn rows of tokens into hidden states. `prefill_head` and `decode_head`
+    turn the rows that `picks` names into logits. The `decode` pair takes just one row.
+    """
+
+    vocab_size: int
+    max_length: int
+    max_batch: int
+    chunk_rows: int
+    block_tokens: int
+    cache_blocks: int
+    defaults: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+    not_applied: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, package: Package) -> Self:
+        """Refuses a package that has no token loop."""
+        facts: Any = package.extras.get("language_model")
+        if facts is None:
+            raise InputError(
+                f"{package.path} was compiled from an ONNX graph, so it cannot generate text; "
+                "use `tvm-qwen run`, or compile a Hugging Face checkpoint"
+            )
+        try:
+            body, head = map(package.program.entry, ("prefill", "prefill_head"))
+            tensors = {each.name: each for each in (*body.inputs, *head.inputs, *head.outputs)}
+            return cls(
+                vocab_size=int(facts["vocab_size"]),
+                max_length=int(facts["max_length"]),
+                max_batch=int(facts["max_batch"]),
+                chunk_rows=body.max_rows,
+                block_tokens=int(facts["block_tokens"]),
+                cache_blocks=int(facts["cache_blocks"]),
+                defaults=dict(facts["defaults"]),
+                tensors={name: tensors[name] for name in _TENSORS},
+                not_applied=tuple(map(str, dict(facts["defaults"]).get("not_applied", ()))),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{package.path} has a damaged description of its model ({error!r}); "
+                "compile it again"
+            ) from None
+
+    def check_length(self, text: str, name: str) -> None:
+        """Refuses a text that is far too long, before the tokenizer spends minutes on it."""
+        limit = max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * self.max_length)
+        if len(text) > limit:
+            raise InputError(
+                f"{name} has {len(text):,} characters, over the limit of {limit:,} for a context "
+                f"of {self.max_length:,} tokens; shorten it"
+            )
+
+    def checked_ids(self, token_ids: Iterable[object], name: str) -> list[int]:
+        """The ids, if there are any, and they are in the vocabulary and fit the context."""
+        tokens, ids = list(token_ids), []
+        if len(tokens) > self.max_length:
+            raise InputError(
+                f"{name} has {len(tokens):,} tokens, but the context holds {self.max_length:,}; "
+                "shorten it, or compile with a larger --max-length"
+            )
+        for token in tokens:
+            if isinstance(token, float) and token.is_integer():  # as data frames save them
+                token = int(token)  # noqa: PLW2901
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise InputError(f"{name} holds {token!r:.40}, which is not a token id")
+            if not 0 <= int(token) < self.vocab_size:
+                raise InputError(
+                    f"{name} holds the id {token}, but the model's ids are 0 to "
+                    f"{self.vocab_size - 1}"
+                )
+            ids.append(int(token))
+        if not ids:
+            raise InputError(f"{name} is empty; give at least one token")
+        return ids

@@ -1,0 +1,54 @@
+"""The inputs and outputs of a package, as its user sees them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_qwen.package.program import Program
+from tvm_qwen.system.text import shape_text
+
+TOKEN_IDS, LOGITS = "input_ids", "logits"
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    # "n" is the number of tokens, which a checkpoint's package takes at run time.
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.dtype} {shape_text(self.shape)})"
+
+    def extents(self, tokens: int) -> tuple[int, ...]:
+        return tuple(tokens if isinstance(extent, str) else extent for extent in self.shape)
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            isinstance(own, str) or own == given
+            for own, given in zip(self.shape, shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+def is_language_model(extras: Mapping[str, Any]) -> bool:
+    """Whether a package with these extras was compiled from a checkpoint."""
+    return "language_model" in extras
+
+
+def signature(program: Program, extras: Mapping[str, Any]) -> Signature:
+    if is_language_model(extras):
+        vocabulary = extras["language_model"]["vocab_size"]
+        return Signature(
+            (Port(TOKEN_IDS, "int64", (1, "n")),), (Port(LOGITS, "float32", (1, "n", vocabulary)),)
+        )
+    entry = program.entries[0]
+    return Signature(
+        tuple(Port(tensor.name, tensor.dtype, tensor.shape) for tensor in entry.inputs),
+        tuple(Port(tensor.name, tensor.dtype, tensor.shape) for tensor in entry.outputs),
+    )

@@ -1,0 +1,150 @@
+"""A validation in words and rows, which the terminal and the report share."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm_qwen.system.text import counted, shape_text
+from tvm_qwen.validation.node_check import NodeCheck
+from tvm_qwen.validation.outputs import OutputCheck
+from tvm_qwen.validation.result import Validation
+from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR
+
+_COMPUTED = "Did the chip compute what was compiled?"
+_MOST_LISTED = 6
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def reason(result: Validation) -> str:
+    """Why the verdict is what it is, to follow it on its line."""
+    if failed := result.failed:
+        others = len({output.name for output in failed}) - 1
+        more = f"; {counted(others, 'other output')} too" if others else ""
+        return f"{failed[0].name!r}: {failed[0].failure}{more}"
+    if result.first_divergence:
+        what = "a node" if result.first_divergence.at is None else "a kernel"
+        return f"no output departs from {result.reference}, but {what} does"
+    if result.unchecked:
+        return result.unchecked[0]
+    tolerance, checks = result.tolerance, result.as_compiled
+    values = counted(sum(math.prod(output.shape) for output in checks), "value")
+    atol = max((output.atol or 0 for output in checks), default=0)
+    limit = f"{atol:.3g}" + f" + {tolerance.rtol:g} x |reference|" * (tolerance.rtol > 0)
+    if any(output.dtype == "float16" for output in checks):
+        limit += " and float16's rounding"
+    if not tolerance.is_int8:
+        return f"{values} within {limit} of {result.reference}"
+    if divergences := [output.mean_kl for output in result.outputs if output.mean_kl is not None]:
+        cost = f"a mean KL divergence of {max(divergences):.2g}"
+        for output in result.same_experts:
+            cost += f" as it changed the choice of experts, and else {output.mean_kl:.2g}"
+        cost += f", within {tolerance.max_kl:g}"
+    elif tolerance.atol is None:
+        cost = f"under {MAX_RELATIVE_ERROR:.0%} by norm"
+    else:
+        cost = f"under {tolerance.atol:g}"
+    return f"{values} within {limit} of the rounded model; quantising cost {cost}"
+
+
+def questions(result: Validation) -> dict[str, Sequence[OutputCheck]]:
+    """The checks of the outputs, under what they ask."""
+    if not result.tolerance.is_int8:
+        checks = {output.name: output for output in result.as_compiled + result.outputs}
+        return {f"{_COMPUTED} Against {result.reference}:": list(checks.values())}
+    return {
+        f"{_COMPUTED} Against the model, rounded as int8 rounds it:": result.as_compiled,
+        f"What did quantising cost? Against {result.reference}:": result.outputs
+        + result.same_experts,
+    }
+
+
+def remarks(result: Validation) -> list[str]:
+    """The first divergence, what did not run, and whatever `reason` leaves out of `unchecked`."""
+    lines = [f"Not checked: {each}" for each in result.unchecked if each != reason(result)]
+    if idle := result.not_run:
+        more = f", and {len(idle) - _MOST_LISTED:,} more" * (len(idle) > _MOST_LISTED)
+        lines.append(f"Not run: {', '.join(idle[:_MOST_LISTED])}{more}")
+    if node := result.first_divergence:
+        return _divergence(node) + lines
+    counts = {"kernel": len(result.kernels or ()), "node": len(result.nodes or ())}
+    checked = " or ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return [f"None of {checked} departs.", *lines] if checked else lines
+
+
+def _divergence(node: NodeCheck) -> list[str]:
+    lead = "First divergence" if node.departs else "No node departs alone. The nearest to it is"
+    place = [f"node {node.node!r}", f"kernel {node.kernel} of {node.entry}"]
+    if node.layer is not None:
+        place.insert(1, f"layer {node.layer}")
+    own = f"{node.error:.2e} in values up to {node.scale:.3g}"
+    found = [f"{lead}: {node.module or node.node} ({', '.join(place)})"]
+    if node.at is not None:
+        return [*found, f"On its own inputs, the kernel is off at {list(node.at)} by {own}."]
+    found.append(f"Its own error is {own}, and it inherited {node.inherited_error:.2e}.")
+    if node.includes:
+        found.append(f"That includes {', '.join(node.includes)}, whose results have no name.")
+    return found
+
+
+def output_table(outputs: Sequence[OutputCheck]) -> Table:
+    errors = ["largest error", "at", "real", "padded"]
+    return _without_empty_columns(
+        ["output", "shape", *errors, "top-1", "mean KL", "worst KL", "check"],
+        [
+            [
+                output.name,
+                shape_text(output.shape),
+                _error(output.max_abs_error),
+                shape_text(output.at) if output.at is not None else "-",
+                _error(output.real_error),
+                _error(output.padded_error),
+                "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
+                _error(output.mean_kl),
+                _error(output.worst_kl)
+                + f" at {output.worst_kl_position}" * (output.worst_kl is not None),
+                "fails" if output.failure else "passes",
+            ]
+            for output in outputs
+        ],
+    )
+
+
+def node_table(nodes: Sequence[NodeCheck]) -> Table:
+    return _without_empty_columns(
+        ["module", "node", "kernel", "own error", "inherited", "total", "padded", "scale", "check"],
+        [
+            [
+                node.module or "-",
+                "-" if node.node == node.module else node.node,
+                node.kernel,
+                *map(_error, (node.error, node.inherited_error, node.total_error)),
+                _error(node.padded_error),
+                f"{node.scale:.3g}",
+                "departs" if node.departs else "-",
+            ]
+            for node in nodes
+        ],
+    )
+
+
+def worst_by_layer(nodes: Sequence[NodeCheck]) -> list[NodeCheck]:
+    """For each layer, the node nearest to departing; and the nodes outside all layers."""
+    worst: dict[object, NodeCheck] = {}
+    for node in nodes:
+        key = node.module or node.value if node.layer is None else node.layer
+        if key not in worst or (node.excess > worst[key].excess and not worst[key].departs):
+            worst[key] = node
+    return list(worst.values())
+
+
+def _error(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2e}"
+
+
+def _without_empty_columns(header: list[str], rows: list[list[str]]) -> Table:
+    kept = [index for index in range(len(header)) if any(row[index] != "-" for row in rows)]
+    return Table([header[i] for i in kept], [[row[i] for i in kept] for row in rows])

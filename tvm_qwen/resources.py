@@ -1,8 +1,0 @@
-"""Where the files that are not Python live."""
-
-from pathlib import Path
-
-
-def folder(name: str) -> Path:
-    """A folder inside this package. In a checkout it may be a link to a top-level one."""
-    return Path(__file__).resolve().with_name(name)

@@ -1,0 +1,37 @@
+"""The logits of every position of one sequence, for `run` and `validate`."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tvm_qwen.package.language_model import LanguageModel
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.system.arrays import Array
+
+
+def logits(
+    guest: Guest, token_ids: Iterable[int], *, chunk_rows: int | None = None
+) -> Iterator[Array]:
+    """Yields float32 [rows, vocab] for all positions in order, at most `chunk_rows` at a time.
+
+    The bits do not depend on `chunk_rows`. This overwrites the cache, so the guest must not be
+    one that an `Engine` uses.
+    """
+    model = LanguageModel.of(guest.package)
+    ids = model.checked_ids(token_ids, "input_ids")
+    tensors, step = model.tensors, min(chunk_rows or model.chunk_rows, model.chunk_rows)
+
+    table = np.zeros(tensors["block_table"].shape, np.int32)
+    table[0] = np.arange(table.shape[1])
+    guest.write(tensors["block_table"], table)
+    for start in range(0, len(ids), step):
+        chunk = ids[start : start + step]
+        rows = np.arange(len(chunk))
+        guest.write(tensors["token_ids"], chunk)
+        guest.write(tensors["positions"], start + rows)
+        guest.write(tensors["sequences"], np.zeros_like(rows))
+        guest.write(tensors["picks"], rows)
+        entry = "decode" if len(chunk) == 1 else "prefill"
+        guest.call(entry, len(chunk))
+        guest.call(f"{entry}_head", len(chunk))
+        yield guest.read(tensors["logits"], len(chunk))

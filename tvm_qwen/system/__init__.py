@@ -1,0 +1,1 @@
+"""Files, processes, signals, progress, errors and text: what any program needs."""

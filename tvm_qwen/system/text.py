@@ -1,0 +1,65 @@
+"""Figures, tables and JSON as plain text."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from tvm_qwen.system.escaping import one_line
+
+_FIGURE = re.compile(r"(-|[-+]?(\d[\d,.]*(e[-+]?\d+)?|inf|nan) ?(%|x|[num]?s|[KMGT]i?B|B|[KMG])?)?")
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.{2 if unit == 'GiB' else 1}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def duration_text(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure_columns(rows: Sequence[Sequence[str]]) -> list[bool]:
+    """Which columns hold only figures, and so align on the right."""
+    return [all(map(_FIGURE.fullmatch, column)) for column in zip(*rows, strict=True)]
+
+
+def aligned(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    body = [[one_line(cell) for cell in row] for row in rows]
+    lines = [list(header), *body] if header else body
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    on_right = figure_columns(body) or [False] * len(widths)
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(line, widths, on_right, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def strict_json(value: object, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(_finite(value), indent=indent)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

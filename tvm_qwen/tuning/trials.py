@@ -1,0 +1,144 @@
+"""The builder and runner: times candidates beside the default plans, in one real image."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.records import Record
+from tvm_qwen.measure.host import measured_on
+from tvm_qwen.measure.slices import SLICE_WORK, Specimen, build_specimens, sliced
+from tvm_qwen.measure.workload import Group, plans_for
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import Chooser
+from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.target.board import load_board
+from tvm_qwen.target.toolchain import Toolchain
+
+Plans = tuple[Any, ...]
+
+# A candidate that is this much slower in each of three rounds is timed no further.
+_HOPELESS = 1.3
+HANG_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Track:
+    """Where candidates are built and run. It travels to Dask's workers."""
+
+    options: CompileOptions
+    qemu: str | None = None
+    verbose: bool = False
+    timeout: float = HANG_SECONDS
+
+
+class Outcome(NamedTuple):
+    record: Record
+    # For each kernel, the share of its quiet runs that beat the default plan's.
+    wins: tuple[float, ...]
+
+
+@dataclass
+class _Lane:
+    """One candidate. For each kernel and round, it has its own seconds and the default's."""
+
+    plans: Plans
+    specimens: list[Specimen]
+    pairs: list[list[tuple[float, float]]] = field(default_factory=list)
+    error: str | None = None
+
+
+def race(
+    track: Track,
+    group: Group,
+    candidates: Sequence[Plans],
+    rounds: int,
+    *,
+    hopeless: float = _HOPELESS,
+) -> list[Outcome]:
+    """A host's speed drifts, so only times that were taken side by side are compared."""
+    board = load_board(track.options.target)
+    toolchain = Toolchain(board, track.options.cc, track.options.mcpu)
+    harts = board.resolve_harts(track.options.harts)
+    slices = [sliced(shape, SLICE_WORK * harts) for shape in group]
+
+    def specimens(name: str, plans: Plans) -> list[Specimen]:
+        kernels = enumerate(zip(group, slices, plans, strict=True))
+        return [Specimen(f"{name}_{n}", *kernel) for n, kernel in kernels]
+
+    defaults = specimens("standard", plans_for(Chooser(), group))
+    lanes = [_Lane(plans, specimens(f"candidate{n}", plans)) for n, plans in enumerate(candidates)]
+    everything = [*defaults, *(specimen for lane in lanes for specimen in lane.specimens)]
+    with tempfile.TemporaryDirectory(prefix="tvm-qwen-") as folder:
+        package = build_specimens(Path(folder) / "trial", everything, track.options, toolchain)
+        # A candidate that traps or hangs takes the guest with it, and the others start again.
+        while running := [lane for lane in lanes if lane.error is None]:
+            guest = Guest(package, qemu=track.qemu, timeout=track.timeout, verbose=track.verbose)
+            with guest, contextlib.suppress(_GuestLostError):
+                _run(guest, defaults, running, rounds, hopeless)
+                break
+    tools = measured_on(toolchain, track.qemu) | {"harts": str(harts)}
+    return [_outcome(lane, board.isa, group, tools) for lane in lanes]
+
+
+class _GuestLostError(Exception):
+    pass
+
+
+def _run(
+    guest: Guest, defaults: Sequence[Specimen], lanes: Sequence[_Lane], rounds: int, hopeless: float
+) -> None:
+    def seconds(lane: _Lane, kernel: int) -> float:
+        try:
+            return lane.specimens[kernel].seconds(guest)
+        except TvmQwenError as error:
+            lane.error = str(error)
+            raise _GuestLostError from None
+
+    for lane in lanes:
+        lane.pairs = [[] for _ in defaults]
+    for kernel, default in enumerate(defaults):
+        # The first run of each is not timed, since QEMU translates the code in it.
+        default.load(guest)
+        default.seconds(guest)
+        right = default.result(guest)
+        for lane in lanes:
+            # All entries share their output, and a candidate must not inherit the right one.
+            guest.write(guest.package.program.entry(default.name).outputs[0], -right - 1)
+            seconds(lane, kernel)
+            if lane.specimens[kernel].result(guest).tobytes() != right.tobytes():
+                lane.error = "its output differs from that of the default schedule"
+        for _ in range(rounds):
+            for lane in lanes:
+                pairs = lane.pairs[kernel]
+                if lane.error is None and not _is_hopeless(pairs, hopeless):
+                    if len(pairs) % 2:
+                        pairs.append((seconds(lane, kernel), default.seconds(guest)))
+                    else:
+                        pairs.append((default.seconds(guest), seconds(lane, kernel))[::-1])
+
+
+def _is_hopeless(pairs: Sequence[tuple[float, float]], ratio: float) -> bool:
+    return len(pairs) >= 3 and all(own > ratio * default for own, default in pairs)
+
+
+def compare(pairs: Sequence[tuple[float, float]]) -> tuple[float, float, float]:
+    """From a candidate's times beside the default's: its seconds, its ratio, and its wins.
+
+    Noise only adds time, and can strike one run of a pair and spare the other. So the fastest runs
+    of the two sides meet, and then the second fastest, through the quietest third of the rounds.
+    """
+    own, default = map(sorted, zip(*pairs, strict=True))
+    quiet = math.ceil(len(pairs) / 3)
+    return own[0], own[0] / default[0], sum(own[n] < default[n] for n in range(quiet)) / quiet
+
+
+def _outcome(lane: _Lane, isa: str, group: Group, tools: dict[str, str]) -> Outcome:
+    kernels = [compare(pairs) for pairs in lane.pairs] if lane.error is None else []
+    seconds, ratios, wins = (tuple(kernel[n] for kernel in kernels) for n in range(3))
+    record = Record("trial", isa, group, lane.plans, seconds, ratios, lane.error, tools)
+    return Outcome(record, wins)
