@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tvm_qwen.compiler.codegen.c_text import C_TYPES, comment, identifiers
 from tvm_qwen.compiler.codegen.kernel_c import KernelSource
+from tvm_qwen.compiler.codegen.tiles import tile_sources
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.program import Entry, Tensor
-from tvm_qwen.schedules.tiles.portable import portable_tile, prototype
-from tvm_qwen.schedules.tiles.riscv import assembly_tile
-from tvm_qwen.schedules.tiles.tile import Tile
 
 _KERNELS_PREAMBLE = """\
 /* The model's distinct kernels, as TVM prints them. Each `_body` is one task of a parallel loop,
@@ -33,14 +31,12 @@ struct kernel_call {
 def generate_sources(
     calls: CallList, kernels: Sequence[KernelSource], weight_offsets: Sequence[int], isa: str
 ) -> dict[str, str]:
-    tiles = sorted({tile for kernel in calls.kernels for tile in kernel.tiles})
     return {
         "model.h": _header("model", [_declaration(entry) for entry in calls.entries]),
         "model.c": _model(calls, weight_offsets),
         "kernels.h": _header("kernels", [f"{kernel.prototype};" for kernel in kernels]),
         "kernels.c": "\n".join([_KERNELS_PREAMBLE, *(kernel.text for kernel in kernels)]),
-        "tiles.h": _header("tiles", [f"{prototype(tile)};" for tile in tiles]),
-        **_tile_sources(tiles, isa),
+        **tile_sources(calls, isa),
     }
 
 
@@ -48,15 +44,6 @@ def _header(name: str, declarations: Iterable[str]) -> str:
     guard = f"TQ_GENERATED_{name.upper()}_H"
     lines = [f"#ifndef {guard}", f"#define {guard}", "", '#include "tq_model.h"', ""]
     return "\n".join([*lines, *declarations, "", "#endif", ""])
-
-
-def _tile_sources(tiles: Sequence[Tile], isa: str) -> dict[str, str]:
-    assembly = {tile: assembly_tile(tile) if isa == "riscv64" else None for tile in tiles}
-    portable = [portable_tile(tile) for tile, text in assembly.items() if text is None]
-    sources = {"tiles.c": "\n".join(['#include "tiles.h"\n', *portable])}
-    if routines := [text for text in assembly.values() if text]:
-        sources["tiles_riscv64.S"] = "\n".join(routines)
-    return sources
 
 
 def _fields(entry: Entry) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
