@@ -116,7 +116,7 @@ def test_what_is_no_package_is_told_so(tmp_path):
     [
         (("board", "qemu", "machine"), "virt,dumpdtb=stolen", "plain name"),
         (("board", "qemu", "cpu"), "-semihosting", "plain name"),
-        (("board", "qemu", "program"), "sh", "not a known field"),
+        (("board", "qemu", "program"), "sh", "unknown field `program`"),
         (("board", "name"), "x\nrun: ; false", "name must be"),
         (("cpu_features",), ["v,file=x"], "not a CPU feature"),
         (("files", "../outside"), {"size": 0, "xxh3_128": ""}, "outside the package"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import hand_model
 from child_processes import script
@@ -34,7 +35,7 @@ head -c 1048576 /dev/zero | tr '\0' x > "$0.tree"
 
 
 def with_spec(board, **changes):
-    return dataclasses.replace(board, spec=dataclasses.replace(board.spec, **changes))
+    return dataclasses.replace(board, spec=replace(board.spec, **changes))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def snug(tmp_path_factory):
 @given(st.lists(sizes, max_size=6), sizes, st.booleans())
 @example([], 0, True)
 def test_no_versions_device_tree_falls_on_a_new_package(weights, io, has_margins):
-    bare = dataclasses.replace(VIRT.spec.ram, tail_bytes=0, holes=())
+    bare = replace(VIRT.spec.ram, tail_bytes=0, holes=())
     plan = plan_memory(VIRT if has_margins else with_spec(VIRT, ram=bare), 2, weights, io, 8, 8, 0)
     parts = [(r.address, r.size) for name, r in plan.regions.items() if name != "weights"]
     offsets, start = (0, *plan.weight_offsets), plan.weights.address
@@ -64,7 +65,7 @@ def test_no_versions_device_tree_falls_on_a_new_package(weights, io, has_margins
 def test_a_real_board_is_asked_for_no_more_ram(weights, mib):
     real = plan_memory(with_spec(VIRT, qemu=None), 1, weights, 8, 8, 8, 0)
     assert real.ram.size == mib * MIB
-    just_enough = dataclasses.replace(VIRT.spec.ram, max_bytes=mib * MIB)
+    just_enough = replace(VIRT.spec.ram, max_bytes=mib * MIB)
     assert plan_memory(with_spec(VIRT, ram=just_enough), 1, weights, 8, 8, 8, 0) == real
 
 

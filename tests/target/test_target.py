@@ -89,9 +89,10 @@ def test_an_unknown_target_lists_the_boards():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("max_harts", "harts", "'harts' is not a known field"),
-        ("base = 0x8000_0000", "", r"ram\.base is missing"),
-        ("0x8000_0000", '"low"', r"ram\.base must be a whole number"),
+        ("max_harts", "harts", "unknown field `harts`"),
+        ("base = 0x8000_0000", "", r"missing required field `base` - at `\$\.ram`"),
+        ("0x8000_0000", '"low"', r"Expected `int`, got `str` - at `\$\.ram\.base`"),
+        ("0x8000_0000", "-4096", r">= 0 - at `\$\.ram\.base`"),
         ("0x8000_0000", "0x8000_0001", "multiple of 4096"),
         ("format_version = 1", "format_version = 2", "format_version must be 1"),
         ("[ram]", "[ram", "line 8"),

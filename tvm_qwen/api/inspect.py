@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+import msgspec
+
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
@@ -66,7 +68,7 @@ class Inspection:
             "cache_bytes": memory_map.state.size,
             "workspace_bytes": memory_map.workspace.size,
             "memory_bytes": memory_map.used_bytes,
-            "memory_map": {name: dataclasses.asdict(r) for name, r in memory_map.regions.items()},
+            "memory_map": msgspec.to_builtins(memory_map.regions),
             "kernels": [dataclasses.asdict(use) for use in self.kernels],
             "tools": self.package and self.package.metadata.tools,
         }

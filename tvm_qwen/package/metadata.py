@@ -1,6 +1,5 @@
 """metadata.json: what it holds, and how it is written and read back."""
 
-import dataclasses
 import json
 import math
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
 import xxhash
 
 from tvm_qwen.package.checksum import Checksum
@@ -83,7 +83,7 @@ def is_inner_path(name: str) -> bool:
 
 def encode(metadata: Metadata) -> bytes:
     """The file's bytes. The last field is a checksum of all the text before it."""
-    fields = dataclasses.asdict(metadata)
+    fields = msgspec.to_builtins(metadata)
     first = fields["program"]["entries"][0]
     summary = {
         side: [{key: tensor[key] for key in ("name", "dtype", "shape")} for tensor in first[side]]
@@ -114,5 +114,4 @@ def parse(text: bytes) -> Metadata:
     is_sound = found and found[1].decode() == xxhash.xxh3_128_hexdigest(text[: found.start()])
     require(is_sound, "its checksum does not match")
     require(version == FORMAT_VERSION, f"format_version must be {FORMAT_VERSION}")
-    envelope = ("format", "format_version", "inputs", "outputs", "checksum")
-    return decode(Metadata, {key: value for key, value in document.items() if key not in envelope})
+    return decode(Metadata, document)

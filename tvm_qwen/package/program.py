@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from tvm_qwen.system.schema import Natural
+
 Arena = Literal["weights", "io", "state", "workspace"]
 
 
@@ -15,9 +17,9 @@ class Tensor:
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Natural, ...]
     arena: Arena
-    offset: int
+    offset: Natural
     # The first axis is the entry's row count, and `shape` gives its upper bound.
     per_row: bool = False
 
@@ -35,7 +37,7 @@ class Call:
     node: str
     module: str = ""
     # Multiply-accumulates at the entry's `max_rows`.
-    macs: int = 0
+    macs: Natural = 0
     # What the call leaves in memory, under the model's name for it, if the model has one.
     result: Tensor | None = None
 
@@ -45,7 +47,7 @@ class Entry:
     """A function of the image. Tensors of one name are one tensor in all entries."""
 
     name: str
-    max_rows: int
+    max_rows: Natural
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     calls: tuple[Call, ...]
@@ -56,11 +58,11 @@ class Program:
     """All entries, in the order of the image's entry table, and the memory that they need."""
 
     entries: tuple[Entry, ...]
-    io_bytes: int
-    state_bytes: int
-    workspace_bytes: int
+    io_bytes: Natural
+    state_bytes: Natural
+    workspace_bytes: Natural
     # What the deepest kernel keeps on a hart's stack, beyond the runtime's own frames.
-    kernel_stack_bytes: int
+    kernel_stack_bytes: Natural
 
     def entry(self, name: str) -> Entry:
         return {entry.name: entry for entry in self.entries}[name]

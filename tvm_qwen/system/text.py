@@ -10,6 +10,11 @@ from tvm_qwen.system.escaping import one_line
 _FIGURE = re.compile(r"(-|[-+]?(\d[\d,.]*(e[-+]?\d+)?|inf|nan) ?(%|x|[num]?s|[KMGT]i?B|B|[KMG])?)?")
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Text that is not one JSON value, in any encoding that `json.loads` reads."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def size_text(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from tvm_qwen.system import resources
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.host_limits import usable_cores
-from tvm_qwen.system.schema import decode, require
+from tvm_qwen.system.schema import Natural, Table, decode, require
+from tvm_qwen.system.text import decode_text
 
 FORMAT_VERSION = 1
 MAX_HARTS = 16
@@ -25,12 +26,11 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(Table, frozen=True):
     """A range of guest addresses."""
 
-    address: int
-    size: int
+    address: Natural
+    size: Natural
 
     @property
     def end(self) -> int:
@@ -40,16 +40,15 @@ class Region:
         return max(self.address, other.address) < min(self.end, other.end)
 
 
-@dataclass(frozen=True)
-class Ram:
+class Ram(Table, frozen=True):
     """Where memory may lie. A package takes only as much as it needs."""
 
-    base: int
-    max_bytes: int
+    base: Natural
+    max_bytes: Natural
     # Kept for the image, at the base.
-    image_bytes: int = 0
+    image_bytes: Natural = 0
     # Kept free at the end of RAM, whose size is a multiple of this.
-    tail_bytes: int = 0
+    tail_bytes: Natural = 0
     holes: tuple[Region, ...] = ()
 
     def __post_init__(self) -> None:
@@ -63,8 +62,7 @@ class Ram:
         return Region(self.base, self.image_bytes)
 
 
-@dataclass(frozen=True)
-class Qemu:
+class Qemu(Table, frozen=True):
     """All that a board, and so a package, may say about QEMU: two bare names, never an option."""
 
     machine: str
@@ -76,18 +74,17 @@ class Qemu:
             require(is_name, f"qemu: {name!r} is not the plain name of a machine or a CPU")
 
 
-@dataclass(frozen=True)
-class BoardSpec:
+class BoardSpec(Table, frozen=True):
     """The contents of board.toml. A package carries a copy."""
 
     name: str
     isa: Literal["riscv64", "host"]
-    max_harts: int
-    timebase_hz: int
+    max_harts: Natural
+    timebase_hz: Natural
     ram: Ram
     features: tuple[str, ...] = ()
     # Harts with a lower id exist, but stay parked.
-    first_hart: int = 0
+    first_hart: Natural = 0
     qemu: Qemu | None = None
 
     def __post_init__(self) -> None:
@@ -167,7 +164,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(_MAX_TOML_BYTES + 1)
     require(len(content) <= _MAX_TOML_BYTES, f"it is over {_MAX_TOML_BYTES >> 20} MiB")
-    text = content.decode("utf-8-sig")
+    text = decode_text(content)
     bare = _STRING_OR_COMMENT.sub("", text)
     brackets = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
     keys = (key.count(".") + 1 for key in re.split(r"[=,\n]", bare))

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import msgspec
+
 from tvm_qwen.system.errors import InputError
-from tvm_qwen.system.schema import require
+from tvm_qwen.system.schema import Natural, require
 from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Ram, Region
 from tvm_qwen.target.device_tree import PLACEMENTS, Placement, fixed_trees
 
@@ -21,7 +23,7 @@ _HUGE_PAGE_BYTES = 2 * 2**20
 class MemoryMap:
     """Where everything lies, by guest address."""
 
-    harts: int
+    harts: Natural
     ram: Region
     image: Region
     # From the bundle's header to the end of the last weight, any holes between them included.
@@ -33,10 +35,10 @@ class MemoryMap:
     io: Region
     state: Region
     workspace: Region
-    guard_bytes: int
+    guard_bytes: Natural
     # Counted from `weights.address`.
-    weight_offsets: tuple[int, ...]
-    weight_sizes: tuple[int, ...]
+    weight_offsets: tuple[Natural, ...]
+    weight_sizes: tuple[Natural, ...]
 
     def __post_init__(self) -> None:
         require(1 <= self.harts <= MAX_HARTS, f"harts must be from 1 to {MAX_HARTS}")
@@ -87,7 +89,7 @@ def plan_memory(
     sizes = (weight_sizes, io_bytes, state_bytes, workspace_bytes, kernel_stack_bytes)
     if board.spec.qemu:
         holes = (*ram.holes, *(t for t in fixed_trees(ram.base) if t.address >= ram.image.end))
-        roomy = _lay_out(replace(ram, holes=holes), harts, *sizes)
+        roomy = _lay_out(msgspec.structs.replace(ram, holes=holes), harts, *sizes)
         if clear := _clear_of_device_trees(roomy, ram.max_bytes):
             return clear
     # No model is turned away for an emulator's sake. A QEMU that would write over it refuses it.
