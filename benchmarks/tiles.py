@@ -4,7 +4,7 @@ import contextlib
 
 from harness import Harness
 from tvm_qwen.compiler.options import CompileOptions
-from tvm_qwen.measure.slices import SLICE_WORK, Specimen, build_specimens, sliced
+from tvm_qwen.measure.slices import SLICE_WORK, KernelSlice, build_slices, sliced
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import MatmulShape, Numerics, blocked
 from tvm_qwen.target.board import load_board
@@ -27,26 +27,28 @@ _TILES: dict[Numerics, dict[str, tuple[int, int, bool]]] = {
 def tiles(h: Harness) -> None:
     """One MatMul under each kind of tile: the fastest of 100 short runs."""
     toolchain = Toolchain(load_board("qemu-virt"))
-    lanes: dict[str, tuple[Specimen, Guest]] = {}
+    booted: dict[str, tuple[KernelSlice, Guest]] = {}
     with contextlib.ExitStack() as cleanup, h.floor.sampling():
         for numerics, named in _TILES.items():
-            specimens = [_specimen(n, numerics, *tile) for n, tile in enumerate(named.values())]
+            slices = [_tile_slice(n, numerics, *tile) for n, tile in enumerate(named.values())]
             options = CompileOptions(harts=1, numerics=numerics)
-            package = build_specimens(h.scratch / numerics, specimens, options, toolchain)
+            package = build_slices(h.scratch / numerics, slices, options, toolchain)
             guest = cleanup.enter_context(Guest(package))
-            lanes |= {f"{numerics} {n}": (s, guest) for n, s in zip(named, specimens, strict=True)}
-        rounds = [[_nanoseconds(*lane) for lane in lanes.values()] for _ in range(_ROUNDS)]
-    for name, times in zip(lanes, zip(*rounds, strict=True), strict=True):
+            booted |= {f"{numerics} {n}": (s, guest) for n, s in zip(named, slices, strict=True)}
+        rounds = [[_nanoseconds(*lane) for lane in booted.values()] for _ in range(_ROUNDS)]
+    for name, times in zip(booted, zip(*rounds, strict=True), strict=True):
         h.figure(name, min(times), "ns/MAC", note=f"{h.floor.nanoseconds / min(times):.1f}x floor")
 
 
-def _specimen(number: int, numerics: Numerics, rows: int, columns: int, winograd: bool) -> Specimen:
+def _tile_slice(
+    number: int, numerics: Numerics, rows: int, columns: int, winograd: bool
+) -> KernelSlice:
     shape = MatmulShape(numerics, 1, _ROWS if rows > 1 else 1, _COLUMNS, _DEPTH, True)
     plan = blocked(shape, rows, columns, columns)._replace(winograd=winograd)
-    return Specimen(f"tile{number}", shape, sliced(shape, SLICE_WORK), plan)
+    return KernelSlice(f"tile{number}", shape, sliced(shape, SLICE_WORK), plan)
 
 
-def _nanoseconds(specimen: Specimen, guest: Guest) -> float:
-    assert isinstance(specimen.shape, MatmulShape)
-    specimen.load(guest)
-    return specimen.seconds(guest) * 1e9 / specimen.shape.macs
+def _nanoseconds(kernel_slice: KernelSlice, guest: Guest) -> float:
+    assert isinstance(kernel_slice.shape, MatmulShape)
+    kernel_slice.load(guest)
+    return kernel_slice.seconds(guest) * 1e9 / kernel_slice.shape.macs

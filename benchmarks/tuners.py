@@ -12,7 +12,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import read_records
 from tvm_qwen.schedules.choices import Chooser, Overridden
 from tvm_qwen.system.progress import SILENT
-from tvm_qwen.tuning.trials import Track, race
+from tvm_qwen.tuning.trials import TrialSetup, time_candidates
 
 _ROWS, _DEPTH, _COLUMNS = 90, 768, 1200
 _TRIALS = 48
@@ -20,7 +20,7 @@ _ROUNDS = 41
 
 
 def tuning(h: Harness) -> None:
-    """48 trials of XGBoost and of random search, and then their results in one race."""
+    """48 trials of XGBoost and of random search, and then their results side by side."""
     model, found = _one_matmul(h.scratch / "matmul.onnx"), {}
     for tuner in ("xgb", "random"):
         path = h.scratch / f"{tuner}.jsonl"
@@ -35,8 +35,10 @@ def tuning(h: Harness) -> None:
 
     shapes = found["xgb"].shapes
     narrow = tuple(Overridden(Chooser(), (1, 4), original=False).matmuls(shapes))
-    heat = [narrow, *(record.plans for record in found.values())]
-    outcomes = race(Track(CompileOptions(harts=1)), shapes, heat, _ROUNDS, hopeless=math.inf)
+    batch = [narrow, *(record.plans for record in found.values())]
+    outcomes = time_candidates(
+        TrialSetup(CompileOptions(harts=1)), shapes, batch, _ROUNDS, hopeless=math.inf
+    )
     slow, *others = (outcome.record for outcome in outcomes)
     for (tuner, recorded), record in zip(found.items(), others, strict=True):
         tile = "{}x{}".format(*record.plans[0])

@@ -1,21 +1,28 @@
-"""One rule for each shape of loop nest. Every kernel ends in a block called "result"."""
+"""Schedule rules. Each takes a kernel's TensorIR and the target, and gives a schedule or None.
+
+Our own kernels end in a block called "result". docs/extending.md lists their attributes.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import s_tir
 from tvm.tirx import IntImm
 
-from tvm_qwen.schedules.choices import TASK_ELEMENTS, MatmulPlan, RowPlan
-from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
-from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.schedules.choices import TASK_ELEMENTS, MatmulPlan
+from tvm_qwen.target.target import Target
+
+Rule = Callable[[Any, Target], s_tir.Schedule | None]
 
 
-def tile_matmul(sch: s_tir.Schedule, batch_axes: int, plan: MatmulPlan) -> None:
+def tiled_matmul(function: Any, target: Target) -> s_tir.Schedule | None:
     """Blocks the tiles into tasks, and computes each one's sums right before their epilogue."""
-    *stages, result = sch.get_child_blocks(sch.get_sblock("root"))
-    *batch, row_tiles, column_tiles = sch.get_loops(result)[: batch_axes + 2]
+    if "matmul_plan" not in function.attrs:
+        return None
+    sch, plan = s_tir.Schedule(function), MatmulPlan(*function.attrs["matmul_plan"])
+    *stages, result = _blocks(sch)
+    *batch, row_tiles, column_tiles = sch.get_loops(result)[: len(function.attrs["extents"])]
     # Placed first, so that the splits give the sums the same bounds test as the result.
     for sums in stages:
         sch.compute_at(sums, column_tiles, preserve_unit_loops=True)
@@ -24,6 +31,39 @@ def tile_matmul(sch: s_tir.Schedule, batch_axes: int, plan: MatmulPlan) -> None:
     outer, inner = (columns, rows) if plan.rows_first else (rows, columns)
     sch.reorder(row_blocks, column_blocks, outer, inner)
     sch.parallel(sch.fuse(*batch, row_blocks, column_blocks))
+    if count := function.attrs.get("tile_loops"):
+        # An outer block takes over the zeroing and the bounds test, which no intrinsic matches.
+        sch.blockize(sch.get_loops(sch.get_sblock("sums"))[-count])
+        sch.tensorize(sch.get_loops(sch.get_sblock("sums"))[-count], function.attrs["tile"])
+    return sch
+
+
+def by_rows(function: Any, target: Target) -> s_tir.Schedule | None:
+    """Runs all stages over one row before the next, so that temporaries are one row long."""
+    if "rows_per_task" not in function.attrs:
+        return None
+    sch = s_tir.Schedule(function)
+    *stages, result = _blocks(sch)
+    if leading := sch.get_loops(result)[: len(function.attrs["extents"][:-1])]:
+        for stage in reversed(stages):
+            sch.compute_at(stage, leading[-1], preserve_unit_loops=True)
+        tasks, _ = _split_into_blocks(sch, sch.fuse(*leading), function.attrs["rows_per_task"])
+        sch.parallel(tasks)
+    return sch
+
+
+def by_elements(function: Any, target: Target) -> s_tir.Schedule:
+    """Cuts one loop nest into tasks, leaving the inner loops as they are."""
+    sch = s_tir.Schedule(function)
+    _share_out(sch, sch.get_loops(sch.get_sblock("result")), function.attrs["extents"])
+    return sch
+
+
+RULES: Sequence[Rule] = (tiled_matmul, by_rows, by_elements)
+
+
+def _blocks(sch: s_tir.Schedule) -> Any:
+    return sch.get_child_blocks(sch.get_sblock("root"))
 
 
 def _split_into_blocks(sch: s_tir.Schedule, loop: Any, size: int) -> Any:
@@ -32,28 +72,7 @@ def _split_into_blocks(sch: s_tir.Schedule, loop: Any, size: int) -> Any:
     return sch.split(loop, [None, min(size, extent.value) if isinstance(extent, IntImm) else size])
 
 
-def tensorize_matmul(sch: s_tir.Schedule, tile: Tile, lines: int) -> None:
-    if count := loop_count(tile, lines):
-        # An outer block takes over the zeroing and the bounds test, which no intrinsic matches.
-        sch.blockize(sch.get_loops(sch.get_sblock("sums"))[-count])
-        sch.tensorize(sch.get_loops(sch.get_sblock("sums"))[-count], intrinsic(tile, lines))
-
-
-def by_rows(sch: s_tir.Schedule, row_axes: int, plan: RowPlan) -> None:
-    """Runs all stages over one row before the next, so that temporaries are one row long."""
-    *stages, result = sch.get_child_blocks(sch.get_sblock("root"))
-    leading = sch.get_loops(result)[:row_axes]
-    if not leading:
-        return
-    for stage in reversed(stages):
-        sch.compute_at(stage, leading[-1], preserve_unit_loops=True)
-    tasks, _ = _split_into_blocks(sch, sch.fuse(*leading), plan.rows_per_task)
-    sch.parallel(tasks)
-
-
-def by_elements(sch: s_tir.Schedule, extents: Sequence[int]) -> None:
-    """Cuts one loop nest into tasks, leaving the inner loops as they are."""
-    loops = sch.get_loops(sch.get_sblock("result"))
+def _share_out(sch: s_tir.Schedule, loops: Sequence[Any], extents: Sequence[int]) -> None:
     for axis in reversed(range(len(extents))):
         if math.prod(extents[axis:]) > TASK_ELEMENTS:
             per_task = TASK_ELEMENTS // math.prod(extents[axis + 1 :])

@@ -22,14 +22,16 @@ SANITIZED = {
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc for its sanitizers")
 
 
-def compile_function(function, output, chooser=None, **flags):
-    return compile_entries([function], output, chooser, **flags)
+def compile_function(function, output, **flags):
+    return compile_entries([function], output, **flags)
 
 
-def compile_entries(functions, output, chooser=None, **flags):
-    blueprint = design(Model(functions), CompileOptions(**{"harts": 1, **flags}), chooser)
+def compile_entries(functions, output, **flags):
+    blueprint = design(Model(functions), CompileOptions(**{"harts": 1, **flags}))
     options = blueprint.options
-    return build(blueprint, output, Toolchain(blueprint.board, options.cc, options.mcpu)).package
+    return build(
+        blueprint, output, Toolchain(blueprint.target.board, options.cc, options.mcpu)
+    ).package
 
 
 def forward(guest, inputs, rows=1, index=0):
@@ -42,9 +44,9 @@ def forward(guest, inputs, rows=1, index=0):
 
 
 @contextlib.contextmanager
-def booted(function, chooser=None, **flags):
+def booted(function, **flags):
     with tempfile.TemporaryDirectory() as folder:
-        package = compile_function(function, Path(folder) / "package", chooser, **flags)
+        package = compile_function(function, Path(folder) / "package", **flags)
         with Guest(package, timeout=120) as guest:
             yield guest
 

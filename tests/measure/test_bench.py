@@ -6,7 +6,7 @@ from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
 from tvm_qwen.compiler.records import Record, append_records
 from tvm_qwen.measure import rival
-from tvm_qwen.measure.slices import Specimen, expected
+from tvm_qwen.measure.slices import KernelSlice, expected
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import MatmulShape, RowPlan, RowShape
 from tvm_qwen.target.board import load_board
@@ -22,15 +22,15 @@ def test_the_baseline_is_right_at_sizes_that_fit_no_tile(tmp_path):
     sizes = [(1, 1, 1, 1), (1, 67, 19, 257), (1, 2, 4, 128), (3, 5, 33, 130)]
     shapes = [MatmulShape("fp32", *each, constant) for each in sizes for constant in (False, True)]
     shapes += [RowShape("softmax", 19, 37), RowShape("softmax", 1, 1)]
-    specimens = [Specimen(f"kernel{n}", shape, shape, None) for n, shape in enumerate(shapes)]
+    slices = [KernelSlice(f"kernel{n}", shape, shape, None) for n, shape in enumerate(shapes)]
     toolchain = Toolchain(load_board("qemu-virt"))
-    with Guest(rival.build_rival(tmp_path / "p", rival.BASELINE, specimens, toolchain, 3)) as guest:
-        rival.pack_weights(guest, specimens)
-        for specimen in specimens:
-            specimen.load(guest)
-            guest.call(specimen.name)
-            right = expected(specimen.shape)
-            assert abs(specimen.result(guest) - right).max() < 1e-6 * abs(right).max()
+    with Guest(rival.build_rival(tmp_path / "p", rival.BASELINE, slices, toolchain, 3)) as guest:
+        rival.pack_weights(guest, slices)
+        for kernel_slice in slices:
+            kernel_slice.load(guest)
+            guest.call(kernel_slice.name)
+            right = expected(kernel_slice.shape)
+            assert abs(kernel_slice.result(guest) - right).max() < 1e-6 * abs(right).max()
 
 
 def test_bench_times_five_builds(model, tmp_path, capsys):

@@ -18,14 +18,14 @@ from tvm_qwen.cli.main import main
 from tvm_qwen.compiler.codegen import sources
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import Record, append_records, read_records
-from tvm_qwen.measure.slices import Specimen, build_specimens, sliced
+from tvm_qwen.measure.slices import KernelSlice, build_slices, sliced
 from tvm_qwen.package.program import Call, Entry
 from tvm_qwen.runner.guest import CallResult, CallTiming
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowPlan, RowShape
 from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
-from tvm_qwen.tuning.trials import Track, race
+from tvm_qwen.tuning.trials import TrialSetup, time_candidates
 
 MOE = Path(__file__).parents[1] / "data/checkpoints/qwen3-moe"
 ONE_HART = CompileOptions(harts=1)
@@ -100,9 +100,10 @@ def test_wrong_trapping_and_hanging_candidates_are_rejected(monkeypatch):
         return honest(tile).replace("  ret\n", f" {faults.get(tile.rows, '')}\n ret\n")
 
     monkeypatch.setattr(sources, "assembly_tile", sabotaged)
-    heat = [(MatmulPlan(rows, 4, 4, 2, 2),) for rows in (1, 2, 3, 5)]
+    batch = [(MatmulPlan(rows, 4, 4, 2, 2),) for rows in (1, 2, 3, 5)]
     wrong, trapped, hung, good = (
-        outcome.record for outcome in race(Track(ONE_HART, timeout=4), (SHAPE,), heat, 3)
+        outcome.record
+        for outcome in time_candidates(TrialSetup(ONE_HART, timeout=4), (SHAPE,), batch, 3)
     )
     assert "differs" in wrong.error
     assert "illegal instruction" in trapped.error
@@ -111,13 +112,11 @@ def test_wrong_trapping_and_hanging_candidates_are_rejected(monkeypatch):
     assert good.ratios[0] > 0
 
 
-def test_each_specimen_of_an_image_keeps_its_own_plan(tmp_path):
+def test_each_slice_of_an_image_keeps_its_own_plan(tmp_path):
     row = RowShape("softmax", 60, 8)
-    specimens = [Specimen(f"m{n}", SHAPE, SHAPE, MatmulPlan(n, 4, 4, 1, 1)) for n in (2, 3)]
-    specimens += [Specimen(f"r{n}", row, row, RowPlan(n)) for n in (2, 3)]
-    package = build_specimens(
-        tmp_path / "p", specimens, ONE_HART, Toolchain(load_board("qemu-virt"))
-    )
+    slices = [KernelSlice(f"m{n}", SHAPE, SHAPE, MatmulPlan(n, 4, 4, 1, 1)) for n in (2, 3)]
+    slices += [KernelSlice(f"r{n}", row, row, RowPlan(n)) for n in (2, 3)]
+    package = build_slices(tmp_path / "p", slices, ONE_HART, Toolchain(load_board("qemu-virt")))
     bodies = (package.path / "src/kernels.c").read_text()
     for entry, mark in zip(
         package.program.entries, ("_2x4_", "_3x4_", "< 2L", "< 3L"), strict=True
@@ -136,11 +135,11 @@ def test_a_slice_keeps_its_depth_and_small_kernels_stay_whole():
 def test_each_kernel_of_a_slice_is_scaled_by_its_own_work(constant_rhs, elements):
     whole = SHAPE._replace(rows=64, columns=64, constant_rhs=constant_rhs)
     (plan,) = Chooser().matmuls([whole])
-    specimen = Specimen("part", whole, whole._replace(rows=8, columns=32), plan)
+    kernel_slice = KernelSlice("part", whole, whole._replace(rows=8, columns=32), plan)
     entry = Entry("part", 1, (), (), (Call("pack", ""), Call("matmul", "", macs=1)))
     guest = Mock(**{"package.program.entry.return_value": entry})
     guest.call.return_value = CallResult(11, profile=(CallTiming(0, 1, ()), CallTiming(1, 11, ())))
-    assert specimen.seconds(guest) == pytest.approx(elements + 10 * 16)
+    assert kernel_slice.seconds(guest) == pytest.approx(elements + 10 * 16)
 
 
 def test_a_dask_cluster_may_lose_a_worker(model, tmp_path):

@@ -12,6 +12,7 @@ from typing import Unpack
 from tvm_qwen.compiler.frontend.model import import_model
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
+from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.measure import rival
 from tvm_qwen.measure.bench_result import BenchResult, Kernel
@@ -20,21 +21,20 @@ from tvm_qwen.measure.host import measured_on
 from tvm_qwen.measure.slices import (
     FEWEST_COLUMNS,
     SLICE_WORK,
+    KernelSlice,
     Shape,
-    Specimen,
-    build_specimens,
+    build_slices,
     describe,
     sliced,
 )
-from tvm_qwen.measure.turns import Contender, interleave
-from tvm_qwen.measure.workload import Use, census, plans_for
+from tvm_qwen.measure.turns import TimedBuild, interleave
+from tvm_qwen.measure.workload import Use, kernel_uses, plans_for
 from tvm_qwen.reports.bench import REPORT, write_report
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable
-from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 
 # The baseline's tile and ours cost the same at any height, so a float slice can be this short.
@@ -70,13 +70,10 @@ def bench(
     rival.read_source(source)
     if report:
         check_writable(Path(report) / REPORT)
-    board = load_board(options.target)
-    toolchain, harts = (
-        Toolchain(board, options.cc, options.mcpu),
-        board.resolve_harts(options.harts),
-    )
+    target = options.resolve_target()
+    toolchain, harts = Toolchain(target.board, options.cc, options.mcpu), target.harts
     original = options.matmul_rhs_layout == "original"
-    recorded = Recorded(board.isa, options.tuning_records, progress)
+    recorded = Recorded(target.isa, options.tuning_records, progress)
     choosers = {
         "untuned": Chooser(),
         "tuned": Overridden(recorded, options.matmul_tile, original=original),
@@ -84,7 +81,7 @@ def bench(
 
     entries = import_model(resolve(os.fspath(model), progress), options, progress).entries
     modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.numerics: None}
-    found = {mode: census(entries, mode, progress) for mode in modes}
+    found = {mode: kernel_uses(entries, Context(target, mode, progress=progress)) for mode in modes}
     for use in itertools.chain(*found.values()):
         plans_for(recorded, use.group)
     recorded.note_unused()
@@ -98,29 +95,29 @@ def bench(
 
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tvm-qwen-")))
-        specimens = _specimens(kernels, cut, uses["fp32"], None)
-        package = rival.build_rival(folder / "rival", source, specimens, toolchain, harts)
+        slices = _slices(kernels, cut, uses["fp32"], None)
+        package = rival.build_rival(folder / "rival", source, slices, toolchain, harts)
         name = "hand-written" if against is None else source.name
-        contenders = [Contender(name, package, specimens, _TOLERANCE)]
+        timed_builds = [TimedBuild(name, package, slices, _TOLERANCE)]
         for mode in modes:
             for kind, chooser in choosers.items():
                 name = f"{mode} {kind}"
-                progress.advance("Building", len(contenders) - 1, 2 * len(modes), name)
-                specimens = _specimens(kernels, cut, uses[mode], chooser)
+                progress.advance("Building", len(timed_builds) - 1, 2 * len(modes), name)
+                slices = _slices(kernels, cut, uses[mode], chooser)
                 own = dataclasses.replace(options, numerics=mode)
-                package = build_specimens(folder / name, specimens, own, toolchain)
+                package = build_slices(folder / name, slices, own, toolchain)
                 tolerance = _INT8_TOLERANCE if mode == "int8" else _TOLERANCE
-                contenders.append(Contender(name, package, specimens, tolerance))
+                timed_builds.append(TimedBuild(name, package, slices, tolerance))
         progress.advance("Building", 2 * len(modes), 2 * len(modes))
 
         guests = [
             cleanup.enter_context(Guest(c.package, qemu=qemu, timeout=timeout, verbose=verbose))
-            for c in contenders
+            for c in timed_builds
         ]
-        rival.pack_weights(guests[0], contenders[0].specimens)
+        rival.pack_weights(guests[0], timed_builds[0].slices)
         floor = cleanup.enter_context(fma_floor(toolchain, qemu))
-        interleave(contenders, guests, floor, repeat, progress)
-        builds = tuple(map(Contender.result, contenders, guests))
+        interleave(timed_builds, guests, floor, repeat, progress)
+        builds = tuple(map(TimedBuild.result, timed_builds, guests))
 
     listed = tuple(
         Kernel(
@@ -163,17 +160,17 @@ def _slice(shape: Shape, harts: int, *, is_baseline: bool) -> Shape:
     return sliced(shape, _UNKNOWN_RIVAL_WORK * harts)
 
 
-def _specimens(
+def _slices(
     kernels: Iterable[tuple[str, Shape]],
     cut: Callable[[Shape], Shape],
     uses: Sequence[Use],
     chooser: Chooser | None,
-) -> list[Specimen]:
+) -> list[KernelSlice]:
     """The same kernels in the numerics of `uses`, each planned as in its model."""
     by_kernel = {(use.stage, _as(use.shape, "fp32")): use for use in uses}
-    specimens = []
+    slices = []
     for n, kernel in enumerate(kernels):
         use = by_kernel[kernel]
         plan = plans_for(chooser, use.group)[use.group.index(use.shape)] if chooser else None
-        specimens.append(Specimen(f"kernel{n}", use.shape, cut(use.shape), plan))
-    return specimens
+        slices.append(KernelSlice(f"kernel{n}", use.shape, cut(use.shape), plan))
+    return slices

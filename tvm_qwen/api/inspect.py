@@ -91,5 +91,5 @@ def inspect(
     plan = design(import_model(path, options, progress), options, progress=progress)
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
     return Inspection(
-        None, plan.board.name, chosen, plan.model.extras, plan.program, plan.memory_map
+        None, plan.target.board.name, chosen, plan.model.extras, plan.program, plan.memory_map
     )

@@ -9,20 +9,20 @@ from typing import Unpack, get_args
 from tvm_qwen.compiler.frontend.model import import_model
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
+from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.compiler.records import append_records, read_records
-from tvm_qwen.measure.workload import census, plans_for
+from tvm_qwen.measure.workload import kernel_uses, plans_for
 from tvm_qwen.reports.tuning import REPORT, write_report
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable, is_descriptor
-from tvm_qwen.target.board import load_board
-from tvm_qwen.tuning.cluster import steward
+from tvm_qwen.tuning.cluster import open_executor
 from tvm_qwen.tuning.result import TuneResult
 from tvm_qwen.tuning.search import Tuner
 from tvm_qwen.tuning.session import Session
 from tvm_qwen.tuning.tasks import Task, quota, select, tasks_of
-from tvm_qwen.tuning.trials import HANG_SECONDS, Track
+from tvm_qwen.tuning.trials import HANG_SECONDS, TrialSetup
 
 TRIALS_PER_TASK = 24
 
@@ -32,7 +32,8 @@ def list_tasks(
 ) -> list[Task]:
     options = CompileOptions(**flags)
     imported = import_model(resolve(os.fspath(model), progress), options, progress)
-    return tasks_of(census(imported.entries, options.numerics, progress))
+    context = Context(options.resolve_target(), options.numerics, progress=progress)
+    return tasks_of(kernel_uses(imported.entries, context))
 
 
 def tune(
@@ -63,18 +64,18 @@ def tune(
         check_writable(place)
     if report and os.path.realpath(path) == os.path.realpath(Path(report) / REPORT):
         raise InputError(f"--report {report} would replace the records {path}; rename them")
-    isa = load_board(options.target).isa
+    isa = options.resolve_target().isa
     resumes = path.exists() and not is_descriptor(path)
     known = [r for r in (read_records(path, progress) if resumes else []) if r.isa == isa]
     incumbents = Recorded(isa, options.tuning_records, progress)
-    track = Track(options, os.fspath(qemu) if qemu else None, verbose, timeout or HANG_SECONDS)
+    setup = TrialSetup(options, os.fspath(qemu) if qemu else None, verbose, timeout or HANG_SECONDS)
 
-    with steward(track, scheduler, progress) as runner:
+    with open_executor(setup, scheduler, progress) as executor:
         waiting = select(list_tasks(model, progress=progress, **flags), tasks)
         if not waiting:
             progress.note(f"{model} has no MatMul, Softmax or RMSNorm, so nothing to tune")
         append_records(path, [])
-        session = Session(path, runner, tuner, seed, early_stopping or math.inf, progress)
+        session = Session(path, executor, tuner, seed, early_stopping or math.inf, progress)
         left = total = trials or TRIALS_PER_TASK * len(waiting)
         # Earlier runs may have spent more on some tasks than falls to them now.
         shapes = {task.shapes for task in waiting}

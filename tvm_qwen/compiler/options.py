@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, get_args
 from tvm_qwen.schedules.choices import Numerics
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.text import flag
+from tvm_qwen.target.target import Target
 
 RhsLayout = Literal["original", "column-panel"]
 Dump = Literal["relax", "tir", "c", "asm"]
@@ -81,6 +82,9 @@ class CompileOptions:
                 raise InputError(f"{given}: each side must be from 1 to {MAX_TILE}")
             if self.numerics == "int8" and columns % 2:
                 raise InputError(f"{given}: int8 takes columns in pairs; give an even number")
+
+    def resolve_target(self) -> Target:
+        return Target.of(self.target, self.mcpu, self.harts)
 
     @property
     def checkpoint_flags(self) -> list[str]:

@@ -13,15 +13,16 @@ from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.ir.function import Function, Origin
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.call_list import CallList
-from tvm_qwen.compiler.passes.pipeline import run_passes
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.passes.phases import run_passes
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
-from tvm_qwen.schedules.choices import NUMERICS_VERSION, Chooser, Overridden
+from tvm_qwen.schedules.choices import NUMERICS_VERSION, MatmulPlan, Overridden, RowPlan
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
-from tvm_qwen.target.board import Board, load_board
 from tvm_qwen.target.memory_map import MemoryMap, plan_memory
+from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain, write_tree
 
 # C compilers give up on frames of 2 to 4 GiB.
@@ -42,7 +43,7 @@ class Blueprint:
 
     model: Model
     options: CompileOptions
-    board: Board
+    target: Target
     calls: CallList
     kernels: Sequence[KernelSource]
     program: Program
@@ -53,12 +54,11 @@ class Blueprint:
 def design(
     model: Model,
     options: CompileOptions,
-    chooser: Chooser | None = None,
+    plans: Mapping[str, MatmulPlan | RowPlan] | None = None,
     progress: Progress = SILENT,
 ) -> Blueprint:
-    """Runs the passes, prints the kernels and plans the memory. `chooser` replaces the records."""
-    board = load_board(options.target)
-    harts = board.resolve_harts(options.harts)
+    """Runs the passes, prints the kernels and plans the memory. `plans` are as in `Context`."""
+    target = options.resolve_target()
     dumps: dict[str, str] = {}
 
     def dump_relax(phase: str, functions: Sequence[Function]) -> None:
@@ -67,11 +67,12 @@ def design(
             dumps[f"relax-{len(dumps)}-{phase}.txt"] = "\n\n".join(scripts)
 
     original = options.matmul_rhs_layout == "original"
-    base = chooser or Recorded(board.isa, options.tuning_records, progress)
-    chooser = Overridden(base, options.matmul_tile, original=original)
-    calls = run_passes(model.entries, options.numerics, chooser, progress, dump_relax)
-    if isinstance(base, Recorded):
-        base.note_unused()
+    recorded = Recorded(target.isa, options.tuning_records, progress)
+    chooser = Overridden(recorded, options.matmul_tile, original=original)
+    context = Context(target, options.numerics, chooser, plans or {}, progress=progress)
+    dump_relax("imported", model.entries)
+    calls = run_passes(model.entries, context, dump_relax)
+    recorded.note_unused()
     if "tir" in options.dump_code:
         dumps["tir.txt"] = "\n\n".join(kernel.function.script() for kernel in calls.kernels)
 
@@ -80,9 +81,11 @@ def design(
         kernels.append(kernel_source(kernel))
         progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
     arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, _stack_bytes(calls, kernels)
-    memory_map = plan_memory(board, harts, [weight.nbytes for weight in calls.weights], *arenas)
+    memory_map = plan_memory(
+        target.board, target.harts, [weight.nbytes for weight in calls.weights], *arenas
+    )
     program = Program(calls.entries, *arenas)
-    return Blueprint(model, options, board, calls, kernels, program, memory_map, dumps)
+    return Blueprint(model, options, target, calls, kernels, program, memory_map, dumps)
 
 
 def _stack_bytes(calls: CallList, sources: Sequence[KernelSource]) -> int:
@@ -102,7 +105,7 @@ def build(
 ) -> CompileResult:
     calls, memory_map, options = blueprint.calls, blueprint.memory_map, blueprint.options
     offsets = memory_map.weight_offsets
-    sources = generate_sources(calls, blueprint.kernels, offsets, blueprint.board.isa)
+    sources = generate_sources(calls, blueprint.kernels, offsets, blueprint.target.isa)
     dumps = dict(blueprint.dumps)
     if "c" in options.dump_code:
         dumps |= {name: text for name, text in sources.items() if not name.endswith(".S")}

@@ -1,4 +1,4 @@
-"""Puts hand-written C, which implements bench.h, behind the entries that our specimens have."""
+"""Puts hand-written C, which implements bench.h, behind the entries that our slices have."""
 
 import codecs
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tvm_qwen.compiler.passes.workspace import side_by_side
 from tvm_qwen.measure.c_package import c_package
-from tvm_qwen.measure.slices import Shape, Specimen, describe, operands
+from tvm_qwen.measure.slices import KernelSlice, Shape, describe, operands
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Call, Entry, Tensor
 from tvm_qwen.runner.guest import Guest
@@ -36,10 +36,10 @@ def read_source(path: Path) -> str:
 
 
 def build_rival(
-    output: Path, path: Path, specimens: Sequence[Specimen], toolchain: Toolchain, harts: int
+    output: Path, path: Path, slices: Sequence[KernelSlice], toolchain: Toolchain, harts: int
 ) -> Package:
-    packed, state_bytes = side_by_side({s.name: _packed_bytes(s.slice) for s in specimens})
-    entries = [entry for s in specimens for entry in _entries(s, packed[s.name])]
+    packed, state_bytes = side_by_side({s.name: _packed_bytes(s.timed) for s in slices})
+    entries = [entry for s in slices for entry in _entries(s, packed[s.name])]
     files = {"bench.h": _HEADER.read_text(), "rival.c": read_source(path)}
     sizes = {"state_bytes": state_bytes, "stack_bytes": _STACK_BYTES}
     try:
@@ -51,11 +51,11 @@ def build_rival(
         raise InputError(f"--against {path} must implement {_HEADER}, but {problem}") from None
 
 
-def pack_weights(guest: Guest, specimens: Sequence[Specimen]) -> None:
-    for specimen in specimens:
-        if _packed_bytes(specimen.slice):
-            specimen.load(guest)
-            guest.call(f"{specimen.name}_pack")
+def pack_weights(guest: Guest, slices: Sequence[KernelSlice]) -> None:
+    for kernel_slice in slices:
+        if _packed_bytes(kernel_slice.timed):
+            kernel_slice.load(guest)
+            guest.call(f"{kernel_slice.name}_pack")
 
 
 def _packed_bytes(shape: Shape) -> int:
@@ -64,8 +64,8 @@ def _packed_bytes(shape: Shape) -> int:
     return 0
 
 
-def _entries(specimen: Specimen, packed_offset: int) -> list[tuple[Entry, str]]:
-    shape, name = specimen.slice, specimen.name
+def _entries(kernel_slice: KernelSlice, packed_offset: int) -> list[tuple[Entry, str]]:
+    shape, name = kernel_slice.timed, kernel_slice.name
     extents = dict(zip(("x", "rhs"), (each.shape for each in operands(shape)), strict=False))
     extents["y"] = (*extents["x"][:-1], extents.get("rhs", extents["x"])[-1])
     offsets, _ = side_by_side({key: 4 * math.prod(each) for key, each in extents.items()})

@@ -1,9 +1,8 @@
 """A kernel taken out of its model: on seeded data, and cut down until it is quick to time."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -21,7 +20,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import build, design
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -94,17 +93,17 @@ def expected(shape: Shape) -> Array:
 
 
 @dataclass(frozen=True)
-class Specimen:
-    """The entry `name` computes `slice`, to stand for `shape` under `plan`."""
+class KernelSlice:
+    """The entry `name` computes `timed`, to stand for `shape` under `plan`."""
 
     name: str
     shape: Shape
-    slice: Shape
+    timed: Shape
     plan: Plan | None
 
     def load(self, guest: Guest) -> None:
         inputs = guest.package.program.entry(self.name).inputs
-        for tensor, values in zip(inputs, operands(self.slice), strict=False):
+        for tensor, values in zip(inputs, operands(self.timed), strict=False):
             guest.write(tensor, values)
 
     def result(self, guest: Guest) -> Array:
@@ -131,11 +130,10 @@ class Specimen:
             down, across = self.plan[:2] if isinstance(self.plan, MatmulPlan) else (1, 1)
             return shape.batch * math.ceil(shape.rows / down) * math.ceil(shape.columns / across)
 
-        return size(self.shape) / size(self.slice)
+        return size(self.shape) / size(self.timed)
 
-    def function(self, number: int) -> Function:
-        # Entries that differ in their most rows share no kernels, and so keep their own plans.
-        graph, shape = Graph(self.name, max_rows=number + 1), self.slice
+    def function(self) -> Function:
+        graph, shape = Graph(self.name), self.timed
         graph.origin = Origin(describe(self.shape))
         first, *others = operands(shape)
         x = graph.input("x", first.shape, "float32")
@@ -151,28 +149,13 @@ class Specimen:
         return graph.finish({"y": graph.apply(matmul, x, rhs)})
 
 
-def build_specimens(
-    output: Path, specimens: Sequence[Specimen], options: CompileOptions, toolchain: Toolchain
+def build_slices(
+    output: Path, slices: Sequence[KernelSlice], options: CompileOptions, toolchain: Toolchain
 ) -> Package:
     """One image with an entry for each, made by the passes and code generator that models get."""
-    bare = CompileOptions(target=options.target, harts=options.harts)
-    model = Model([specimen.function(number) for number, specimen in enumerate(specimens)])
-    blueprint = design(
-        model, dataclasses.replace(bare, numerics=options.numerics), _InTurn(specimens)
+    bare = CompileOptions(
+        target=options.target, harts=options.harts, mcpu=options.mcpu, numerics=options.numerics
     )
-    return build(blueprint, output, toolchain).package
-
-
-class _InTurn(Chooser):
-    """Gives the specimens' plans, as the passes come to their entries one after another."""
-
-    def __init__(self, specimens: Sequence[Specimen]) -> None:
-        plans = [specimen.plan for specimen in specimens]
-        self._matmuls: Iterator[MatmulPlan] = (p for p in plans if isinstance(p, MatmulPlan))
-        self._rows: Iterator[RowPlan] = (p for p in plans if isinstance(p, RowPlan))
-
-    def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
-        return [next(self._matmuls)]
-
-    def rows(self, shape: RowShape) -> RowPlan:
-        return next(self._rows) if shape.operator in ROW_OPERATORS else super().rows(shape)
+    model = Model([each.function() for each in slices])
+    plans = {each.name: each.plan for each in slices if each.plan}
+    return build(design(model, bare, plans), output, toolchain).package

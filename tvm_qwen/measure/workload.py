@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tvm_qwen.compiler.ir.function import Function
+from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.lower_matmul import distinct, matmul_groups
-from tvm_qwen.compiler.passes.pipeline import run_passes
+from tvm_qwen.compiler.passes.phases import run_passes
+from tvm_qwen.compiler.passes.recognize import recognize
 from tvm_qwen.measure.slices import ROW_OPERATORS, Shape
-from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, RowPlan, RowShape
-from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.schedules.choices import Chooser, MatmulShape
 
 # The kernels that are planned together: all that read one weight, or a row kernel alone.
 Group: TypeAlias = tuple[Any, ...]
@@ -28,29 +29,22 @@ class Use:
     example: str
 
 
-def census(
-    entries: Sequence[Function], numerics: Numerics, progress: Progress = SILENT
-) -> list[Use]:
+def kernel_uses(entries: Sequence[Function], context: Context) -> list[Use]:
     """An entry and its head make one pass: forward, or prefill and decode."""
-    phases: dict[str, Sequence[Function]] = {}
-    chooser = _RowLog()
-    calls = run_passes(entries, numerics, chooser, progress, phases.__setitem__)
-    names = list(phases)
-    functions = phases[names[names.index("matmul") - 1]]
-
+    entries = [recognize(entry) for entry in entries]
     owners: dict[tuple[str, Group, Shape], list[str]] = defaultdict(list)
-    for group in matmul_groups(functions, numerics).values():
+    for group in matmul_groups(entries, context.numerics).values():
         for var, shape in group.items():
-            function = next(each for each in functions if var in each.nodes)
-            node, module = function.origins[var]
-            owners[_stage(function.name), tuple(distinct(group)), shape].append(module or node)
+            entry = next(each for each in entries if var in each.nodes)
+            node, module = entry.origins[var]
+            owners[_stage(entry.name), tuple(distinct(group)), shape].append(module or node)
 
-    marked = (kernel.name for kernel in calls.kernels if kernel.recorded)
-    row_shapes = dict(zip(marked, chooser.asked, strict=True))
-    for entry in calls.entries:
-        for call in entry.calls:
-            if (row := row_shapes.get(call.kernel)) and row.operator in ROW_OPERATORS:
-                owners[_stage(entry.name), (row,), row].append(call.module or call.node)
+    calls = run_passes(entries, context)
+    row_shapes = {kernel.name: kernel.row_shape for kernel in calls.kernels}
+    for flat in calls.entries:
+        for call in flat.calls:
+            if (row := row_shapes[call.kernel]) and row.operator in ROW_OPERATORS:
+                owners[_stage(flat.name), (row,), row].append(call.module or call.node)
     return [Use(*key, len(names), names[0]) for key, names in owners.items()]
 
 
@@ -62,14 +56,3 @@ def plans_for(chooser: Chooser, group: Group) -> tuple[Any, ...]:
 
 def _stage(entry_name: str) -> str:
     return entry_name.removesuffix("_head")
-
-
-class _RowLog(Chooser):
-    """Marks each plan that it gives, so that the marked kernels line up with its questions."""
-
-    def __init__(self) -> None:
-        self.asked: list[RowShape] = []
-
-    def rows(self, shape: RowShape) -> RowPlan:
-        self.asked.append(shape)
-        return super().rows(shape)._replace(recorded=True)

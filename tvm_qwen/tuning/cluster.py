@@ -1,4 +1,4 @@
-"""Who runs the races: this process, or the workers of a Dask cluster."""
+"""Where candidates are timed: this process, or the workers of a Dask cluster."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -7,26 +7,30 @@ from typing import Any, Protocol
 from tvm_qwen.measure.workload import Group
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.progress import Progress
-from tvm_qwen.tuning.trials import Outcome, Plans, Track, race
+from tvm_qwen.tuning.trials import Outcome, Plans, TrialSetup, time_candidates
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1
 _NO_WORKER_SECONDS = 120
 
 
-class Steward(Protocol):
+class Executor(Protocol):
     @property
     def width(self) -> int:
-        """How many races can run at once."""
+        """How many batches can be timed at once."""
 
-    def run(self, group: Group, heats: Sequence[Sequence[Plans]], rounds: int) -> Iterator[Outcome]:
-        """Runs one race for each heat, and yields the outcomes as they come."""
+    def run(
+        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+    ) -> Iterator[Outcome]:
+        """Times each batch in an image of its own, and yields the outcomes as they come."""
 
 
 @contextlib.contextmanager
-def steward(track: Track, scheduler: str | None, progress: Progress) -> Iterator[Steward]:
+def open_executor(
+    setup: TrialSetup, scheduler: str | None, progress: Progress
+) -> Iterator[Executor]:
     if scheduler is None:
-        yield _Here(track)
+        yield _Local(setup)
         return
     try:
         import distributed
@@ -37,39 +41,43 @@ def steward(track: Track, scheduler: str | None, progress: Progress) -> Iterator
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler {scheduler}: no Dask scheduler there ({error})") from None
     with client:
-        yield _Cluster(track, client, progress)
+        yield _Cluster(setup, client, progress)
 
 
-class _Here:
-    # Two races on one machine would disturb each other's times.
+class _Local:
+    # Two batches on one machine would disturb each other's times.
     width = 1
 
-    def __init__(self, track: Track) -> None:
-        self._track = track
+    def __init__(self, setup: TrialSetup) -> None:
+        self._setup = setup
 
-    def run(self, group: Group, heats: Sequence[Sequence[Plans]], rounds: int) -> Iterator[Outcome]:
-        for heat in heats:
-            yield from race(self._track, group, heat, rounds)
+    def run(
+        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+    ) -> Iterator[Outcome]:
+        for batch in batches:
+            yield from time_candidates(self._setup, group, batch, rounds)
 
 
 class _Cluster:
-    """A race needs nothing but its arguments, so Dask can give a lost worker's to another."""
+    """A batch needs nothing but its arguments, so Dask can give a lost worker's to another."""
 
-    def __init__(self, track: Track, client: Any, progress: Progress) -> None:
-        self._track, self._client, self._progress = track, client, progress
+    def __init__(self, setup: TrialSetup, client: Any, progress: Progress) -> None:
+        self._setup, self._client, self._progress = setup, client, progress
 
     @property
     def width(self) -> int:
         with self._failures():
             return int(sum(self._client.nthreads().values()))
 
-    def run(self, group: Group, heats: Sequence[Sequence[Plans]], rounds: int) -> Iterator[Outcome]:
+    def run(
+        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+    ) -> Iterator[Outcome]:
         import distributed
 
         with self._failures():
             pending = {
-                self._client.submit(race, self._track, group, heat, rounds, pure=False)
-                for heat in heats
+                self._client.submit(time_candidates, self._setup, group, batch, rounds, pure=False)
+                for batch in batches
             }
         deserted = 0
         while pending:

@@ -10,7 +10,7 @@ from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.tuning import final
-from tvm_qwen.tuning.cluster import Steward
+from tvm_qwen.tuning.cluster import Executor
 from tvm_qwen.tuning.result import TaskResult
 from tvm_qwen.tuning.search import Learner, Search, Tuner
 from tvm_qwen.tuning.tasks import Task
@@ -25,7 +25,7 @@ _FINAL_ROUNDS = 31
 @dataclass
 class Session:
     path: Path
-    steward: Steward
+    executor: Executor
     tuner: Tuner
     seed: int
     patience: float
@@ -45,11 +45,11 @@ class Session:
             search = Search(task.space(), self.tuner, self.learner, self.seed + len(tried))
             search.learn(tried, default)
             while (wanted := min(trials - len(tried), self.patience - _since_gain(tried))) > 0:
-                batch = search.propose(int(min(wanted, max(_BATCH, self.steward.width))))
+                batch = search.propose(int(min(wanted, max(_BATCH, self.executor.width))))
                 if not batch:
                     break
-                heats = [[plans] for plans in batch]
-                for record, _ in self.steward.run(task.shapes, heats, _TRIAL_ROUNDS):
+                alone = [[plans] for plans in batch]
+                for record, _ in self.executor.run(task.shapes, alone, _TRIAL_ROUNDS):
                     self._keep(task, record)
                     tried.append(record)
                     self.measured += 1
@@ -70,15 +70,15 @@ class Session:
         self, task: Task, tried: Sequence[Record], default: Plans, held: Sequence[Plans]
     ) -> Record:
         timed = [record for record in tried if record.error is None]
-        heat = final.finalists(timed, final.as_default(timed[-1], default)) if timed else []
-        heat += [tuple(plan._replace(recorded=False) for plan in plans) for plans in held]
-        heat = [plans for plans in dict.fromkeys(heat) if plans != default]
-        outcomes = list(self.steward.run(task.shapes, [heat], _FINAL_ROUNDS)) if heat else []
+        batch = final.finalists(timed, final.as_default(timed[-1], default)) if timed else []
+        batch += [tuple(plan._replace(recorded=False) for plan in plans) for plans in held]
+        batch = [plans for plans in dict.fromkeys(batch) if plans != default]
+        outcomes = list(self.executor.run(task.shapes, [batch], _FINAL_ROUNDS)) if batch else []
         for record, _ in outcomes:
             self._note_rejection(task, record)
         timed += [record for record, _ in outcomes if record.error is None]
         if not timed:
-            ((record, _),) = self.steward.run(task.shapes, [[default]], _TRIAL_ROUNDS)
+            ((record, _),) = self.executor.run(task.shapes, [[default]], _TRIAL_ROUNDS)
             if record.error is not None:
                 raise TvmQwenError(f"the default schedule of {task.name} failed: {record.error}")
             timed = [record]

@@ -1,4 +1,4 @@
-"""The builder and runner: times candidates beside the default plans, in one real image."""
+"""Times candidates beside the default plans, in one real image."""
 
 import contextlib
 import math
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import Record
 from tvm_qwen.measure.host import measured_on
-from tvm_qwen.measure.slices import SLICE_WORK, Specimen, build_specimens, sliced
+from tvm_qwen.measure.slices import SLICE_WORK, KernelSlice, build_slices, sliced
 from tvm_qwen.measure.workload import Group, plans_for
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import TvmQwenError
-from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 
 Plans = tuple[Any, ...]
@@ -27,7 +26,7 @@ HANG_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Track:
+class TrialSetup:
     """Where candidates are built and run. It travels to Dask's workers."""
 
     options: CompileOptions
@@ -43,46 +42,50 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class _Lane:
-    """One candidate. For each kernel and round, it has its own seconds and the default's."""
+class _Candidate:
+    """For each kernel and round, it has its own seconds and the default's."""
 
     plans: Plans
-    specimens: list[Specimen]
+    slices: list[KernelSlice]
     pairs: list[list[tuple[float, float]]] = field(default_factory=list)
     error: str | None = None
 
 
-def race(
-    track: Track,
+def time_candidates(
+    setup: TrialSetup,
     group: Group,
-    candidates: Sequence[Plans],
+    batch: Sequence[Plans],
     rounds: int,
     *,
     hopeless: float = _HOPELESS,
 ) -> list[Outcome]:
     """A host's speed drifts, so only times that were taken side by side are compared."""
-    board = load_board(track.options.target)
-    toolchain = Toolchain(board, track.options.cc, track.options.mcpu)
-    harts = board.resolve_harts(track.options.harts)
-    slices = [sliced(shape, SLICE_WORK * harts) for shape in group]
+    target = setup.options.resolve_target()
+    toolchain, harts = Toolchain(target.board, setup.options.cc, setup.options.mcpu), target.harts
+    parts = [sliced(shape, SLICE_WORK * harts) for shape in group]
 
-    def specimens(name: str, plans: Plans) -> list[Specimen]:
-        kernels = enumerate(zip(group, slices, plans, strict=True))
-        return [Specimen(f"{name}_{n}", *kernel) for n, kernel in kernels]
+    def slices(name: str, plans: Plans) -> list[KernelSlice]:
+        kernels = enumerate(zip(group, parts, plans, strict=True))
+        return [KernelSlice(f"{name}_{n}", *kernel) for n, kernel in kernels]
 
-    defaults = specimens("standard", plans_for(Chooser(), group))
-    lanes = [_Lane(plans, specimens(f"candidate{n}", plans)) for n, plans in enumerate(candidates)]
-    everything = [*defaults, *(specimen for lane in lanes for specimen in lane.specimens)]
+    defaults = slices("standard", plans_for(Chooser(), group))
+    candidates = [
+        _Candidate(plans, slices(f"candidate{n}", plans)) for n, plans in enumerate(batch)
+    ]
+    everything = [
+        *defaults,
+        *(kernel_slice for candidate in candidates for kernel_slice in candidate.slices),
+    ]
     with tempfile.TemporaryDirectory(prefix="tvm-qwen-") as folder:
-        package = build_specimens(Path(folder) / "trial", everything, track.options, toolchain)
+        package = build_slices(Path(folder) / "trial", everything, setup.options, toolchain)
         # A candidate that traps or hangs takes the guest with it, and the others start again.
-        while running := [lane for lane in lanes if lane.error is None]:
-            guest = Guest(package, qemu=track.qemu, timeout=track.timeout, verbose=track.verbose)
+        while running := [candidate for candidate in candidates if candidate.error is None]:
+            guest = Guest(package, qemu=setup.qemu, timeout=setup.timeout, verbose=setup.verbose)
             with guest, contextlib.suppress(_GuestLostError):
                 _run(guest, defaults, running, rounds, hopeless)
                 break
-    tools = measured_on(toolchain, track.qemu) | {"harts": str(harts)}
-    return [_outcome(lane, board.isa, group, tools) for lane in lanes]
+    tools = measured_on(toolchain, setup.qemu) | {"harts": str(harts)}
+    return [_outcome(candidate, target.isa, group, tools) for candidate in candidates]
 
 
 class _GuestLostError(Exception):
@@ -90,36 +93,40 @@ class _GuestLostError(Exception):
 
 
 def _run(
-    guest: Guest, defaults: Sequence[Specimen], lanes: Sequence[_Lane], rounds: int, hopeless: float
+    guest: Guest,
+    defaults: Sequence[KernelSlice],
+    candidates: Sequence[_Candidate],
+    rounds: int,
+    hopeless: float,
 ) -> None:
-    def seconds(lane: _Lane, kernel: int) -> float:
+    def seconds(candidate: _Candidate, kernel: int) -> float:
         try:
-            return lane.specimens[kernel].seconds(guest)
+            return candidate.slices[kernel].seconds(guest)
         except TvmQwenError as error:
-            lane.error = str(error)
+            candidate.error = str(error)
             raise _GuestLostError from None
 
-    for lane in lanes:
-        lane.pairs = [[] for _ in defaults]
+    for candidate in candidates:
+        candidate.pairs = [[] for _ in defaults]
     for kernel, default in enumerate(defaults):
         # The first run of each is not timed, since QEMU translates the code in it.
         default.load(guest)
         default.seconds(guest)
         right = default.result(guest)
-        for lane in lanes:
+        for candidate in candidates:
             # All entries share their output, and a candidate must not inherit the right one.
             guest.write(guest.package.program.entry(default.name).outputs[0], -right - 1)
-            seconds(lane, kernel)
-            if lane.specimens[kernel].result(guest).tobytes() != right.tobytes():
-                lane.error = "its output differs from that of the default schedule"
+            seconds(candidate, kernel)
+            if candidate.slices[kernel].result(guest).tobytes() != right.tobytes():
+                candidate.error = "its output differs from that of the default schedule"
         for _ in range(rounds):
-            for lane in lanes:
-                pairs = lane.pairs[kernel]
-                if lane.error is None and not _is_hopeless(pairs, hopeless):
+            for candidate in candidates:
+                pairs = candidate.pairs[kernel]
+                if candidate.error is None and not _is_hopeless(pairs, hopeless):
                     if len(pairs) % 2:
-                        pairs.append((seconds(lane, kernel), default.seconds(guest)))
+                        pairs.append((seconds(candidate, kernel), default.seconds(guest)))
                     else:
-                        pairs.append((default.seconds(guest), seconds(lane, kernel))[::-1])
+                        pairs.append((default.seconds(guest), seconds(candidate, kernel))[::-1])
 
 
 def _is_hopeless(pairs: Sequence[tuple[float, float]], ratio: float) -> bool:
@@ -137,8 +144,8 @@ def compare(pairs: Sequence[tuple[float, float]]) -> tuple[float, float, float]:
     return own[0], own[0] / default[0], sum(own[n] < default[n] for n in range(quiet)) / quiet
 
 
-def _outcome(lane: _Lane, isa: str, group: Group, tools: dict[str, str]) -> Outcome:
-    kernels = [compare(pairs) for pairs in lane.pairs] if lane.error is None else []
+def _outcome(candidate: _Candidate, isa: str, group: Group, tools: dict[str, str]) -> Outcome:
+    kernels = [compare(pairs) for pairs in candidate.pairs] if candidate.error is None else []
     seconds, ratios, wins = (tuple(kernel[n] for kernel in kernels) for n in range(3))
-    record = Record("trial", isa, group, lane.plans, seconds, ratios, lane.error, tools)
+    record = Record("trial", isa, group, candidate.plans, seconds, ratios, candidate.error, tools)
     return Outcome(record, wins)

@@ -13,10 +13,10 @@ from tvm_qwen.compiler.ir.ops.views import Reshape
 from tvm_qwen.compiler.ir.shapes import at_rows
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.compiler.passes import workspace
+from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.fuse import Group, fuse
 from tvm_qwen.compiler.passes.kernels import Kernel, KernelLibrary
 from tvm_qwen.package.program import Arena, Call, Entry, Tensor
-from tvm_qwen.schedules.choices import Chooser
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class CallList:
     workspace_bytes: int
 
 
-def flatten(functions: Sequence[Function], chooser: Chooser) -> CallList:
-    library = KernelLibrary(chooser)
+def flatten(functions: Sequence[Function], context: Context) -> CallList:
+    library = KernelLibrary(context)
     io, io_bytes = _shared_arena(functions, [{**f.inputs, **f.outputs} for f in functions])
     state, state_bytes = _shared_arena(functions, [f.state for f in functions])
     weights: dict[str, tuple[int, Weight]] = {}

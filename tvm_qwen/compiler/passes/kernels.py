@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from tvm import relax, s_tir
+from tvm import relax
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
@@ -14,9 +14,10 @@ from tvm_qwen.compiler.ir.kernel import Operand, block, literal, parameter, stor
 from tvm_qwen.compiler.ir.operator import Kind
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
+from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.fuse import Group
-from tvm_qwen.schedules import rules
-from tvm_qwen.schedules.choices import Chooser, RowShape
+from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
+from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
 from tvm_qwen.schedules.tiles.tile import Tile
 
 
@@ -30,15 +31,21 @@ class Kernel:
     definition: Expr
     tiles: tuple[Tile, ...]
     in_place: bool
-    # Whether a tuning record chose its schedule.
-    recorded: bool
+    plan: MatmulPlan | RowPlan | None = None
+    # For a kernel that makes several passes over each of its rows.
+    row_shape: RowShape | None = None
+
+    @property
+    def recorded(self) -> bool:
+        """Whether a tuning record chose its schedule."""
+        return self.plan is not None and self.plan.recorded
 
 
 class KernelLibrary:
     """The distinct kernels of a model."""
 
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._kernels: dict[Hashable, Kernel] = {}
 
     @property
@@ -46,36 +53,43 @@ class KernelLibrary:
         return list(self._kernels.values())
 
     def kernel_for(self, function: Function, group: Group) -> Kernel:
-        key = _structure(function, group)
+        key = _structure(function, group), self._context.plans.get(function.name)
         if key not in self._kernels:
             self._kernels[key] = self._make(function, group)
         return self._kernels[key]
 
     def _make(self, function: Function, group: Group) -> Kernel:
         name = f"{_label(function, group)}_{len(self._kernels)}"
-        unscheduled, definition = _tensor_ir(function, group, name), _relax(function, group)
+        tensor_ir, definition = _tensor_ir(function, group, name), _relax(function, group)
         operator, arguments = function.nodes[group.lead] if group.members else (None, ())
+        tiles, in_place = (operator.tiles, operator.in_place) if operator else ((), False)
         if operator and operator.kind is Kind.OPAQUE:
-            return Kernel(name, unscheduled, definition, operator.tiles, operator.in_place, False)
+            return Kernel(name, tensor_ir, definition, tiles, in_place)
 
-        sch = s_tir.Schedule(unscheduled)
         extents = at_rows(shape_of(group.lead), function.max_rows)
-        recorded = False
+        attributes: dict[str, object] = {"extents": extents}
+        plan: MatmulPlan | RowPlan | None = None
+        row_shape = None
         if isinstance(operator, TiledMatMul):
-            rules.tile_matmul(sch, len(extents) - 2, operator.plan)
-            if len(arguments) == 2:
-                rules.tensorize_matmul(sch, operator.tile, operator.lines)
-            recorded = operator.plan.recorded
-        elif operator and len(sch.get_child_blocks(sch.get_sblock("root"))) > 1:
+            attributes["matmul_plan"] = plan = operator.plan
+            if len(arguments) == 2 and (loops := loop_count(operator.tile, operator.lines)):
+                attributes |= {
+                    "tile": intrinsic(operator.tile, operator.lines),
+                    "tile_loops": loops,
+                }
+        elif operator and tensor_ir.body.block.alloc_buffers:
             rows = math.prod(extents[:-1])
             width = math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows
-            plan = self._chooser.rows(RowShape(operator.label, rows, max(width, 1)))
-            rules.by_rows(sch, len(extents[:-1]), plan)
-            recorded = plan.recorded
-        else:
-            rules.by_elements(sch, extents)
-        tiles = operator.tiles if operator else ()
-        return Kernel(name, sch.mod["main"], definition, tiles, in_place=False, recorded=recorded)
+            row_shape = RowShape(operator.label, rows, max(width, 1))
+            given = self._context.plans.get(function.name)
+            plan = given if isinstance(given, RowPlan) else self._context.chooser.rows(row_shape)
+            attributes["rows_per_task"] = plan.rows_per_task
+        scheduled = self._scheduled(tensor_ir.with_attrs(attributes))
+        return Kernel(name, scheduled, definition, tiles, in_place, plan, row_shape)
+
+    def _scheduled(self, function: Expr) -> Expr:
+        schedules = (rule(function, self._context.target) for rule in self._context.rules)
+        return next(sch for sch in schedules if sch is not None).mod["main"]
 
 
 def _structure(function: Function, group: Group) -> Hashable:

@@ -16,11 +16,11 @@ from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, Pac
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.ops.views import Slice
 from tvm_qwen.compiler.ir.shapes import Dim, at_rows, broadcast_shapes, size
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, Numerics
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics
 from tvm_qwen.schedules.tiles.tile import INT8_ACTIVATION_BITS, INT8_SCALED_BITS, Product
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
-from tvm_qwen.system.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,8 @@ class _Rhs:
     balance: Var | None = None
 
 
-def lower_matmuls(
-    functions: Sequence[Function], numerics: Numerics, chooser: Chooser, progress: Progress
-) -> list[Function]:
-    lowering = _Lowering(functions, numerics, chooser, progress)
+def lower_matmuls(functions: Sequence[Function], context: Context) -> list[Function]:
+    lowering = _Lowering(functions, context)
     return [rewrite(function, lowering.rule) for function in functions]
 
 
@@ -75,21 +73,15 @@ def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
 
 
 class _Lowering:
-    def __init__(
-        self,
-        functions: Sequence[Function],
-        numerics: Numerics,
-        chooser: Chooser,
-        progress: Progress,
-    ) -> None:
-        self._progress = progress
+    def __init__(self, functions: Sequence[Function], context: Context) -> None:
+        self._progress, self._given = context.progress, context.plans
         self._choices: dict[Var, tuple[Numerics, MatmulPlan]] = {}
         # By name: the constants that are packed, and the balance of those that have been read.
         self._packed: dict[str, tuple[Numerics, MatmulPlan]] = {}
         self._balances: dict[str, Array | None] = {}
-        for key, group in matmul_groups(functions, numerics).items():
+        for key, group in matmul_groups(functions, context.numerics).items():
             shapes = distinct(group)
-            plans = dict(zip(shapes, chooser.matmuls(shapes), strict=True))
+            plans = dict(zip(shapes, context.chooser.matmuls(shapes), strict=True))
             self._choices |= {var: (shape.numerics, plans[shape]) for var, shape in group.items()}
             if isinstance(key, tuple):
                 self._packed[key[0]] = (shapes[0].numerics, plans[shapes[0]])
@@ -115,6 +107,8 @@ class _Lowering:
         self, graph: Graph, var: Var, role: Role, lhs: Var, matrix: Var, *chosen: Var
     ) -> Var:
         numerics, plan = self._choices[var]
+        if isinstance(given := self._given.get(graph.name), MatmulPlan):
+            plan = given
         product = plan.product(numerics)
         (*_, rows, depth), columns = shape_of(lhs), shape_of(matrix)[-1]
         if depth > MAX_DEPTH:

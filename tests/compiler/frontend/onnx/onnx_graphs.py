@@ -56,7 +56,7 @@ def run_reference(model, inputs):
     return dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def census(function):
+def layer_counts(function):
     """How often each operator occurs once layers are recognised. A MatMul counts by its role."""
     operators = (node.operator for node in recognize(function).nodes.values())
     return Counter(getattr(operator, "role", operator.label) for operator in operators)

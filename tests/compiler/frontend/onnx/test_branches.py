@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from onnx_graphs import census, imported, make_model, normal, run_reference
+from onnx_graphs import imported, layer_counts, make_model, normal, run_reference
 
 from graphs import booted, forward
 from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
@@ -72,7 +72,7 @@ def test_a_fault_stops_the_run_only_in_the_branch_that_is_taken(numerics):
 def test_attention_in_a_branch_is_recognised():
     inputs = {"q": normal(0, 1, 4, 3, 8), "k": normal(1, 1, 2, 3, 8), "c": YES}
     body = if_("y", "c", ["a = Attention<is_causal=1>(q, k, k)"], ["b = Neg(q)"])
-    found = census(imported(make_model(body, inputs)))
+    found = layer_counts(imported(make_model(body, inputs)))
     assert (found["scores"], found["mixing"], found["broadcast_to"]) == (1, 1, 0)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx_graphs import EXPORTS, census, normal, run_reference
+from onnx_graphs import EXPORTS, layer_counts, normal, run_reference
 
 from graphs import run_function, run_functions
 from tvm_qwen.compiler.frontend.model import Model
@@ -99,7 +99,7 @@ def test_exports_with_a_cache_match_onnx_runtime(form, mask, tokens):
 def test_every_export_reaches_the_fast_kernels(form):
     inputs = cache_inputs(form, [[1] * 8], 5) if form in WITH_CACHE else torch_inputs(form)
     function = load(EXPORTS / form / "model.onnx", inputs)
-    found = census(function)
+    found = layer_counts(function)
     layers = {"rms_norm": 9, "rope": 4, "scores": 2, "softmax": 2, "mixing": 2, "swiglu": 2}
     assert {name: found[name] for name in layers} == layers
 
@@ -148,7 +148,7 @@ def test_minilm_from_the_hub():
         "token_type_ids": np.zeros_like(mask),
     }
     function = import_onnx(path, {"input_ids": mask.shape})
-    found = census(function)
+    found = layer_counts(function)
     assert (found["rms_norm"], found["scores"], found["mixing"]) == (13, 6, 6)
     [actual] = run_function(function, inputs).values()
     [expected] = run_reference(onnx.load(path), inputs).values()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from onnx_graphs import census, imported, make_model, normal, run_ours, run_reference
+from onnx_graphs import imported, layer_counts, make_model, normal, run_ours, run_reference
 
 from onnx_node_cases import Case, run_cases
 
@@ -152,7 +152,7 @@ def outcomes():
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_recognised_and_right(outcomes, name):
     body, operator, _ = LAYERS[name]
-    found = census(imported(make_model(body, INPUTS, CONSTANTS)))
+    found = layer_counts(imported(make_model(body, INPUTS, CONSTANTS)))
     assert found[operator] == 1 if operator else not found.keys() & {"rms_norm", "rope", "swiglu"}
     for outcome in (outcomes[f"{name}:numpy"], outcomes[f"{name}:runtime"]):
         assert outcome.verdict == "right", outcome.detail
@@ -160,7 +160,9 @@ def test_a_layer_is_recognised_and_right(outcomes, name):
 
 def test_a_softmax_between_two_weights_is_not_attention():
     body = "s = MatMul(x, a) p = Softmax(s) y = MatMul(p, a)"
-    assert census(imported(make_model(body, INPUTS, {"a": normal(0, 10, 10)})))["general"] == 2
+    assert (
+        layer_counts(imported(make_model(body, INPUTS, {"a": normal(0, 10, 10)})))["general"] == 2
+    )
 
 
 def test_scores_and_probabilities_can_still_be_outputs():

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from onnx_graphs import EXPORTS, census, imported, make_model, normal
+from onnx_graphs import EXPORTS, imported, layer_counts, make_model, normal
 
 from tvm_qwen.api.compile import compile as compile_model
 from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
@@ -223,7 +223,7 @@ def test_long_chains_of_large_constants_and_of_views_are_taken():
     body = " ".join(f"t{n} = Transpose(x{n}) x{n + 1} = Reshape(t{n}, s)" for n in range(600))
     body += " a = MatMul(q, x600) p = Softmax(a) y = MatMul(p, t599)"
     model = make_model(body, {"x0": X["x"], "q": normal(0, 4, 2)}, {"s": [2, 3]})
-    assert census(imported(model))["mixing"] == 1
+    assert layer_counts(imported(model))["mixing"] == 1
 
 
 def test_a_future_opset_is_refused():

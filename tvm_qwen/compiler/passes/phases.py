@@ -1,0 +1,35 @@
+"""Our passes, in order."""
+
+from collections.abc import Callable, Sequence
+
+from tvm_qwen.compiler.ir.function import Function
+from tvm_qwen.compiler.passes.call_list import CallList, flatten
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.passes.lower_attention import lower_attention
+from tvm_qwen.compiler.passes.lower_matmul import lower_matmuls
+from tvm_qwen.compiler.passes.recognize import recognize
+
+Entries = Sequence[Function]
+# Sees the entries after each phase, under the phase's name.
+Observer = Callable[[str, Entries], None]
+
+_STAGE = "Running passes"
+_PHASES: dict[str, Callable[[Entries, Context], Entries]] = {
+    "recognized": lambda entries, _: [recognize(entry) for entry in entries],
+    "attention": lambda entries, context: [lower_attention(e, context.numerics) for e in entries],
+    "matmul": lower_matmuls,
+}
+
+
+def run_passes(
+    entries: Entries, context: Context, observe: Observer = lambda phase, entries: None
+) -> CallList:
+    steps = len(_PHASES) + 1
+    for done, (phase, run) in enumerate(_PHASES.items()):
+        context.progress.advance(_STAGE, done, steps, phase)
+        entries = run(entries, context)
+        observe(phase, entries)
+    context.progress.advance(_STAGE, steps - 1, steps, "schedules")
+    calls = flatten(entries, context)
+    context.progress.advance(_STAGE, steps, steps)
+    return calls
