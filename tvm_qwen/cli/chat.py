@@ -7,13 +7,13 @@ import signal
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
 
 import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
 from tvm_qwen.cli.generate import add_sampling_flags, sampling, speed_text, summary
 from tvm_qwen.generation.chat import Chat
+from tvm_qwen.system import signals
 from tvm_qwen.system.errors import InputError
 
 _HELP = """\
@@ -75,8 +75,9 @@ def _take_turn(chat: Chat, message: str, console: Console) -> None:
 
 def _answer(chat: Chat, message: str, console: Console) -> None:
     times: list[float] = []
+    stoppable = signals.handled([signal.SIGINT], lambda _: chat.interrupt())
     try:
-        with _on_ctrl_c(chat.interrupt), contextlib.closing(chat.stream(message)) as tokens:
+        with stoppable, contextlib.closing(chat.stream(message)) as tokens:
             for token in tokens:
                 times.append(time.perf_counter())
                 console.print(token.text or "", end="\n" if token.completion else "")
@@ -88,15 +89,6 @@ def _answer(chat: Chat, message: str, console: Console) -> None:
         seconds = times[-1] - times[0] if times else 0
         dropped = "" if times else " The message was not kept."
         console.note(f"[{speed_text(len(times), seconds)}] Interrupted.{dropped}")
-
-
-@contextlib.contextmanager
-def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    previous = signal.signal(signal.SIGINT, lambda number, frame: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _prepare_input() -> bool:

@@ -1,15 +1,15 @@
 """The `tvm-qwen` program: finds the command, and ends every failure in one message."""
 
 import argparse
-import contextlib
 import importlib
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from tvm_qwen.cli.console import Console
+from tvm_qwen.system import signals
 from tvm_qwen.system.errors import InputError, TvmQwenError
 
 COMMANDS = {
@@ -24,7 +24,6 @@ COMMANDS = {
     "export": "write a package as a stand-alone C project",
     "doctor": "check the tools, and show or clear the cache",
 }
-_SIGNALS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
 
 
 class Terminated(BaseException):
@@ -48,7 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def guarded(command: Callable[[Console], int], *, verbose: bool = False) -> int:
     """The exit status of `command`, however it ends."""
     console = Console()
-    with _signals_raised() as received:
+    received: list[signal.Signals] = []
+
+    def unwind(number: int) -> None:
+        """Raises, so that children end and partial files go."""
+        received.append(signal.Signals(number))
+        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+
+    with signals.handled(signals.ENDING, unwind):
         try:
             with console:
                 return command(console)
@@ -61,7 +67,7 @@ def guarded(command: Callable[[Console], int], *, verbose: bool = False) -> int:
             # A library may turn the exception that a signal raised into one of its own.
             if received or isinstance(error, KeyboardInterrupt):
                 number = received[-1] if received else signal.SIGINT
-                console.note(_SIGNALS[number])
+                console.note(signals.ENDING[number])
                 return 128 + number
             console.note(traceback.format_exc() if verbose else f"error: {_describe(error)}")
             return 1
@@ -114,25 +120,6 @@ def _add_command(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="show QEMU's command line and the guest's log"
     )
-
-
-@contextlib.contextmanager
-def _signals_raised() -> Iterator[list[signal.Signals]]:
-    """Makes signals unwind the stack, so that children end and partial files go."""
-    received: list[signal.Signals] = []
-
-    def unwind(number: int, frame: object) -> None:
-        received.append(signal.Signals(number))
-        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
-
-    # What the parent ignores, as nohup does, stays ignored.
-    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, unwind) for number in heeded}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _describe(error: BaseException) -> str:

@@ -2,27 +2,31 @@
 
 import codecs
 import contextlib
-import fcntl
+import functools
 import json
 import math
 import os
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal
+
+import filelock
+import msgspec
 
 from tvm_qwen.compiler.options import MAX_TILE
-from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics, RowPlan, RowShape
+from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.progress import Progress
-from tvm_qwen.system.schema import SchemaError, require
+from tvm_qwen.system.schema import SchemaError, Table, decode, json_object, require
 from tvm_qwen.system.whole_file import is_descriptor, whole_file
 
 FORMAT = "tvm-qwen tuning record"
 FORMAT_VERSION = 1
 
 Kind = Literal["trial", "best"]
+_Time = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
 _MAX_FILE_BYTES = 256 << 20
@@ -70,6 +74,23 @@ class Record:
         return json.dumps({**head, "isa": self.isa, "kernels": kernels, **tail}).encode() + b"\n"
 
 
+class _Kernel(msgspec.Struct):
+    shape: dict[str, Any]
+    plan: dict[str, Any]
+    seconds: _Time | None = None
+    ratio: _Time | None = None
+
+
+class _Line(msgspec.Struct):
+    format: Literal["tvm-qwen tuning record"]
+    format_version: Literal[1]
+    kind: Kind
+    isa: str
+    kernels: Annotated[list[_Kernel], msgspec.Meta(min_length=1)]
+    measured_on: dict[str, Any]
+    error: str | None = None
+
+
 def _short(value: float) -> float:
     return float(f"{value:.4g}")
 
@@ -94,7 +115,7 @@ def read_records(path: Path, progress: Progress) -> list[Record]:
     for number, line in enumerate(text.splitlines(), 1):
         try:
             if line.strip():
-                records.append(_decode(line))
+                records.append(_decode(decode(_Line, json_object(line))))
         except SchemaError as error:
             problems.append(f"{path}, line {number}: skipped, since {error}")
     for problem in problems[:_MAX_NOTES]:
@@ -104,47 +125,33 @@ def read_records(path: Path, progress: Progress) -> list[Record]:
     return records
 
 
-def _decode(line: bytes) -> Record:
-    try:
-        table = json.loads(line)
-    except (ValueError, RecursionError):
-        raise SchemaError("it is cut short or is not JSON") from None
-    require(isinstance(table, dict) and table.get("format") == FORMAT, f"it is no {FORMAT}")
-    version = table.get("format_version")
-    require(version == FORMAT_VERSION, f"its format version is not {FORMAT_VERSION}")
-    kind, isa, kernels, error = map(table.get, ("kind", "isa", "kernels", "error"))
-    require(kind in typing.get_args(Kind), "its kind is unknown")
-    require(isinstance(isa, str), "it names no instruction set")
-    require(error is None or isinstance(error, str), "its error is not text")
-    require(isinstance(kernels, list) and kernels, "it has no kernels")
-    require(all(isinstance(kernel, dict) for kernel in kernels), "a kernel is malformed")
-
-    is_rows = isinstance(kernels[0].get("shape"), dict) and "operator" in kernels[0]["shape"]
+def _decode(line: _Line) -> Record:
+    is_rows = "operator" in line.kernels[0].shape
     shape_type, plan_type = (RowShape, RowPlan) if is_rows else (MatmulShape, MatmulPlan)
-    shapes = tuple(_fields(shape_type, kernel.get("shape"), "shape") for kernel in kernels)
-    plans = tuple(_fields(plan_type, kernel.get("plan"), "plan") for kernel in kernels)
+    shapes = tuple(_named_tuple(shape_type, kernel.shape) for kernel in line.kernels)
+    plans = tuple(_named_tuple(plan_type, kernel.plan) for kernel in line.kernels)
     if not is_rows:
         _check_layout(shapes, plans)
-    timed = kernels if error is None else []
-    seconds, ratios = (tuple(_time(k.get(name)) for k in timed) for name in ("seconds", "ratio"))
-    tools = table.get("measured_on")
-    require(isinstance(tools, dict), "it does not say what measured it")
-    return Record(kind, isa, shapes, plans, seconds, ratios, error, tools)
+    timed = line.kernels if line.error is None else []
+    seconds = tuple(kernel.seconds for kernel in timed if kernel.seconds)
+    ratios = tuple(kernel.ratio for kernel in timed if kernel.ratio)
+    require(len(seconds) == len(ratios) == len(timed), "a kernel lacks its seconds or its ratio")
+    return Record(line.kind, line.isa, shapes, plans, seconds, ratios, line.error, line.measured_on)
 
 
-def _fields(cls: Any, table: Any, what: str) -> Any:
-    hints = {name: hint for name, hint in typing.get_type_hints(cls).items() if name != "recorded"}
-    require(isinstance(table, dict), f"a kernel has no {what}")
-    require(table.keys() == hints.keys(), f"a {what} must have just {', '.join(hints)}")
-    for name, value in table.items():
-        if hints[name] is int:
-            limit = _LIMITS.get(name, 1 << 62)
-            require(type(value) is int and 0 < value <= limit, f"{name} must be from 1 to {limit}")
-        elif hints[name] == Numerics:
-            require(value in typing.get_args(Numerics), "its numerics mode is unknown")
-        else:
-            require(type(value) is hints[name], f"{name} has the wrong type")
-    return cls(**table)
+def _named_tuple(cls: Any, table: dict[str, Any]) -> Any:
+    return cls(**msgspec.structs.asdict(decode(_schema(cls), table)))
+
+
+@functools.cache
+def _schema(cls: type) -> type[msgspec.Struct]:
+    """A shape's or a plan's fields, each required, and each number within its limit."""
+    fields: list[Any] = []
+    for name, hint in typing.get_type_hints(cls).items():
+        count = Annotated[int, msgspec.Meta(ge=1, le=_LIMITS.get(name, 1 << 62))]
+        if name != "recorded":
+            fields.append((name, count if hint is int else hint))
+    return msgspec.defstruct(cls.__name__, fields, bases=(Table,))
 
 
 def _check_layout(shapes: Sequence[MatmulShape], plans: Sequence[MatmulPlan]) -> None:
@@ -154,32 +161,12 @@ def _check_layout(shapes: Sequence[MatmulShape], plans: Sequence[MatmulPlan]) ->
         require(shape.numerics != "int8" or plan.tile_columns % 2 == 0, "int8 needs even tiles")
 
 
-def _time(value: Any) -> float:
-    require(type(value) in (int, float) and 0 < value < 1e12, "a time is missing or out of range")
-    return float(value)
-
-
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """Adds whole lines or nothing, and returns once they are on the disk."""
     if is_descriptor(path):
         with whole_file(path) as stream:
             stream.writelines(record.encode() for record in records)
         return
-    with _locked(path) as file:
-        end = _mend_last_line(file)
-        try:
-            for record in records:
-                data = memoryview(record.encode())
-                while data:
-                    data = data[file.write(data) :]
-            os.fsync(file.fileno())
-        except OSError:
-            file.truncate(end)
-            raise
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b", buffering=0)
@@ -188,10 +175,21 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
     try:
         with file:
             with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
+                filelock.lock_descriptor(file.fileno())
+            _append(file, memoryview(b"".join(record.encode() for record in records)))
     except OSError as error:
         raise TvmQwenError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _append(file: BinaryIO, data: memoryview) -> None:
+    end = _mend_last_line(file)
+    try:
+        while data:
+            data = data[file.write(data) :]
+        os.fsync(file.fileno())
+    except OSError:
+        file.truncate(end)
+        raise
 
 
 def _mend_last_line(file: BinaryIO) -> int:

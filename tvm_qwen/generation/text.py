@@ -12,6 +12,7 @@ import tokenizers
 from tvm_qwen.generation.tokenizer_format import in_first_format
 from tvm_qwen.package.package import Package
 from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.schema import SchemaError, json_object
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -136,9 +137,6 @@ class TextStream:
 def read_json(package: Package, name: str) -> dict[str, Any]:
     """One of the tokenizer's files. An absent one is empty."""
     try:
-        values = json.loads(package.read_file(name) or b"{}")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{package.path / name} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{package.path / name} must hold one JSON object")
-    return values
+        return json_object(package.read_file(name) or b"{}")
+    except SchemaError as error:
+        raise InputError(f"{package.path / name}: {error}") from None

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,15 +33,20 @@ def checksum(path: Path) -> Checksum:
         size = os.fstat(file.fileno()).st_size
         data_bytes = sum(end - start for start, end in data_extents(file.fileno()))
     if size - data_bytes < max(data_bytes, _REMEMBER_FROM_HOLE_BYTES):
-        return _hash_with_holes(path)
-    note = user_cache.part("hashes") / _hash_without_holes(path)
+        return Checksum(size, _hash_with_holes(path))
+    return Checksum(size, remembered(path, _hash_without_holes, _hash_with_holes))
+
+
+def remembered(path: Path, key: Callable[[Path], str], digest: Callable[[Path], str]) -> str:
+    """A file's `digest`, which the user's cache keeps under a `key` that costs less."""
+    note = user_cache.part("hashes") / key(path)
     with contextlib.suppress(OSError, ValueError):
-        if len(remembered := note.read_text()) == 32:
-            return Checksum(size, remembered)
-    found = _hash_with_holes(path)
-    if _hash_without_holes(path) == note.name:  # or it was written to meanwhile
+        if len(found := note.read_text()) == 32:
+            return found
+    found = digest(path)
+    if key(path) == note.name:  # or it was written to meanwhile
         with contextlib.suppress(TvmQwenError):
-            write_whole(note, found.xxh3_128)
+            write_whole(note, found)
     return found
 
 
@@ -56,7 +61,7 @@ def _hash_without_holes(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _hash_with_holes(path: Path) -> Checksum:
+def _hash_with_holes(path: Path) -> str:
     """Reads the file's data, and stands in zeros for its holes."""
     digest = xxhash.xxh3_128()
     zeros, buffer = memoryview(bytes(_CHUNK_BYTES)), memoryview(bytearray(_CHUNK_BYTES))
@@ -69,7 +74,7 @@ def _hash_with_holes(path: Path) -> Checksum:
             while count := file.readinto(buffer[: end - position]):
                 digest.update(buffer[:count])
                 position += count
-    return Checksum(size, digest.hexdigest())
+    return digest.hexdigest()
 
 
 def data_extents(descriptor: int) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
 from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.schema import decode
 
 MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN = 1 << 20, 16
 _TENSORS = ("token_ids", "positions", "sequences", "block_table", "picks", "logits")
@@ -43,17 +44,12 @@ class LanguageModel:
         try:
             body, head = map(package.program.entry, ("prefill", "prefill_head"))
             tensors = {each.name: each for each in (*body.inputs, *head.inputs, *head.outputs)}
-            return cls(
-                vocab_size=int(facts["vocab_size"]),
-                max_length=int(facts["max_length"]),
-                max_batch=int(facts["max_batch"]),
-                chunk_rows=body.max_rows,
-                block_tokens=int(facts["block_tokens"]),
-                cache_blocks=int(facts["cache_blocks"]),
-                defaults=dict(facts["defaults"]),
-                tensors={name: tensors[name] for name in _TENSORS},
-                not_applied=tuple(map(str, dict(facts["defaults"]).get("not_applied", ()))),
-            )
+            derived = {
+                "chunk_rows": body.max_rows,
+                "tensors": {name: tensors[name] for name in _TENSORS},
+                "not_applied": dict(facts["defaults"]).get("not_applied", ()),
+            }
+            return decode(cls, facts | derived)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{package.path} has a damaged description of its model ({error!r}); "

@@ -13,7 +13,7 @@ import xxhash
 
 from tvm_qwen.package.checksum import Checksum
 from tvm_qwen.package.program import Program, Tensor
-from tvm_qwen.system.schema import SchemaError, decode, require
+from tvm_qwen.system.schema import SchemaError, decode, json_object, require
 from tvm_qwen.target.board import BoardSpec, check_features
 from tvm_qwen.target.memory_map import MemoryMap
 
@@ -102,11 +102,8 @@ def parse(text: bytes) -> Metadata:
     """The inverse of `encode`. Raises `SchemaError` for any other text."""
     # Git on Windows, or an editor, may have saved the same text another way.
     text = text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        raise SchemaError("it is not valid JSON") from None
-    require(isinstance(document, dict) and document.get("format") == FORMAT, f"it is no {FORMAT}")
+    document = json_object(text)
+    require(document.get("format") == FORMAT, f"it is no {FORMAT}")
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise NewerFormatError(f"has format version {version}, newer than {FORMAT_VERSION}")

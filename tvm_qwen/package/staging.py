@@ -3,16 +3,18 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
+
 from tvm_qwen.package.carry_over import carry_over, copy_attributes
 from tvm_qwen.package.metadata import FORMAT, IMAGE, METADATA, WEIGHTS
 from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.whole_file import check_may_change
 
 _STAGE_PREFIX = ".tvm-qwen-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -38,14 +40,9 @@ def _check(output: Path, is_replaceable: Callable[[Path], bool], otherwise: str)
             )
         if Path.cwd().is_relative_to(target):
             raise InputError(f"{output} holds the current folder; choose another -o, or leave it")
-        ancestor = next(folder for folder in target.parents if folder.exists())
+        check_may_change(output, target)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from None
-    if not ancestor.is_dir():
-        raise InputError(f"cannot write {output}: {ancestor} is not a folder")
-    for folder in (ancestor, target):
-        if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"cannot write {output}: no permission to change {folder}")
 
 
 @contextlib.contextmanager
@@ -87,16 +84,21 @@ def _stage(parent: Path) -> Iterator[Path]:
     stage = parent / f"{_STAGE_PREFIX}{secrets.token_hex(6)}"
     for other in parent.glob(f"{_STAGE_PREFIX}*"):
         # A live command locks its stage before it puts anything there.
-        with contextlib.suppress(OSError):
-            if any(other.iterdir()):
-                with _locked(other):
-                    _discard(other)
-    try:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            if any(other.iterdir()) and _try_lock(other, cleanup):
+                _discard(other)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_discard, stage)
         stage.mkdir(mode=0o700)
-        with _locked(stage):
-            yield stage
-    finally:
-        _discard(stage)
+        with contextlib.suppress(OSError):  # some network file systems lock no folders
+            _try_lock(stage, cleanup)
+        yield stage
+
+
+def _try_lock(folder: Path, cleanup: contextlib.ExitStack) -> bool:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    cleanup.callback(os.close, descriptor)
+    return filelock.lock_descriptor(descriptor, blocking=False)
 
 
 def _discard(stage: Path) -> None:
@@ -108,21 +110,6 @@ def _discard(stage: Path) -> None:
                 if not folder.is_symlink():
                     folder.chmod(0o700)  # a read-only folder cannot be emptied
     shutil.rmtree(stage, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            # Some network file systems lock no folders. An empty one is our own, so go on.
-            if any(folder.iterdir()):
-                raise
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _publish(folder: Path, target: Path) -> None:
@@ -151,7 +138,7 @@ def _turn_to_replace(package: Path) -> Iterator[None]:
     while True:
         with (package / METADATA).open("rb") as file:
             with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
+                filelock.lock_descriptor(file.fileno())
             if os.path.samestat(os.fstat(file.fileno()), (package / METADATA).stat()):
                 yield
                 return

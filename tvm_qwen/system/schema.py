@@ -1,6 +1,7 @@
-"""Reads parsed JSON or TOML into typed values, trusting nothing about it."""
+"""Reads JSON, or parsed TOML, into typed values, trusting nothing about it."""
 
-from typing import Annotated, TypeVar
+import json
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -22,6 +23,21 @@ def require(condition: object, message: str) -> None:
     """For the checks of a `__post_init__`."""
     if not condition:
         raise SchemaError(message)
+
+
+def json_object(text: str | bytes, **options: Any) -> dict[str, Any]:
+    """`options` are those of `json.loads`."""
+    try:
+        value = json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, " * ("\n" in error.doc) + f"column {error.colno}"
+        raise SchemaError(f"it is cut short, or not JSON at {place} ({error.msg})") from None
+    except ValueError as error:
+        raise SchemaError(one_line(error)) from None
+    except RecursionError:
+        raise SchemaError("it is nested too deeply") from None
+    require(isinstance(value, dict), "it must be one JSON object")
+    return dict(value)
 
 
 def decode(cls: type[T], value: object) -> T:

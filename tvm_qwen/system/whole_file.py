@@ -27,14 +27,19 @@ def check_writable(path: Path) -> None:
         target = Path(os.path.realpath(path))
         if target.is_dir():
             raise InputError(f"cannot write {path}: it is a folder; give a file's name")
-        folder = next(parent for parent in target.parents if parent.exists())
-        if not folder.is_dir():
-            raise InputError(f"cannot write {path}: {folder} is not a folder")
-        for place in (folder, target):
-            if place.exists() and not os.access(place, os.W_OK):
-                raise InputError(f"cannot write {path}: no permission to change {place}")
+        check_may_change(path, target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_may_change(path: Path, target: Path) -> None:
+    """Refuses a file or folder that could not be made or replaced. `path` leads to `target`."""
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: {folder} is not a folder")
+    for place in (folder, target):
+        if place.exists() and not os.access(place, os.W_OK | os.X_OK * place.is_dir()):
+            raise InputError(f"cannot write {path}: no permission to change {place}")
 
 
 @contextlib.contextmanager

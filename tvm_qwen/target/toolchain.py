@@ -15,6 +15,7 @@ import xxhash
 from tvm_qwen.system import resources, user_cache
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.process import describe_exit, supervised
+from tvm_qwen.system.text import decode_text
 from tvm_qwen.system.whole_file import whole_file
 from tvm_qwen.target.board import Board
 from tvm_qwen.target.cpu import RUNTIME_FEATURES, Cpu, resolve_cpu
@@ -36,9 +37,7 @@ def runtime_tree(board: Board) -> Tree:
     if "board/link.ld" in tree:
         ram = board.spec.ram
         symbols = f"RAM_BASE = {ram.base:#x};\nIMAGE_BYTES = {ram.image_bytes:#x};\n\n"
-        tree["board/link.ld"] = (
-            symbols.encode() + tree["board/link.ld"].decode("utf-8-sig").encode()
-        )
+        tree["board/link.ld"] = (symbols + decode_text(tree["board/link.ld"])).encode()
     return tree
 
 

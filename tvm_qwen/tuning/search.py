@@ -1,12 +1,9 @@
 """MetaSchedule's search over one of our spaces. It proposes plans, and learns from their times."""
 
-import contextlib
 import itertools
 import math
 import random
-import signal
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +14,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_qwen.compiler.records import Record
 from tvm_qwen.schedules.spaces import Space
+from tvm_qwen.system import signals
 from tvm_qwen.tuning.trials import Plans
 
 Tuner = Literal["xgb", "random"]
@@ -35,24 +33,6 @@ _MUTATION_DRAWS = 32
 _Picks = tuple[int, ...]
 
 
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """MetaSchedule calls back into Python, and can crash if a signal's handler raises there."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
-    held: list[int] = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda number, _: held.append(number))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
-
-
 class Learner:
     """One XGBoost model for all tasks, so that each starts with what the others have taught."""
 
@@ -69,7 +49,7 @@ class Learner:
 
 
 class Search:
-    @_signals_held()
+    @signals.held()
     def __init__(self, space: Space, tuner: Tuner, learner: Learner, seed: int) -> None:
         self._space, self._tuner, self._model = space, tuner, learner.model
         self._workload, self._target = space.workload(), tvm.target.Target("c")
@@ -105,7 +85,7 @@ class Search:
         """The most promising plans that have not been tried: fewer, if the space runs out."""
         proposed: list[Plans] = []
         for _ in range(_FRUITLESS_ROUNDS if self._reader.spares else 0):
-            with _signals_held():
+            with signals.held():
                 candidates = self._context.generate_measure_candidates()
             for candidate in candidates or ():
                 plans = self._reader.plans(candidate.sch.trace)
@@ -116,7 +96,7 @@ class Search:
                 break
         return proposed
 
-    @_signals_held()
+    @signals.held()
     def learn(self, records: Sequence[Record], default: Plans | None = None) -> None:
         """The `default` plans need no trial, since every ratio is to them."""
         ratios = {record.plans: record.ratio for record in records}

@@ -6,11 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tvm_qwen.package.checksum import checksum
-from tvm_qwen.system import user_cache
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.package.checksum import checksum, remembered
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
-from tvm_qwen.system.whole_file import write_whole
 
 # Below this size, hashing a file again costs less than remembering its hash.
 _REMEMBER_FROM_BYTES = 1 << 24
@@ -52,22 +50,20 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 def content_hash(path: Path, progress: Progress = SILENT) -> str:
     """Remembers a large file's hash under its identity and times, which any write changes."""
+
+    def digest(path: Path) -> str:
+        progress.advance("Hashing", 0, 1, path.name)
+        found = checksum(path).xxh3_128
+        progress.advance("Hashing", 1, 1)
+        return found
+
     with _reading(path):
         status = path.stat()
         if status.st_size < _REMEMBER_FROM_BYTES:
             return checksum(path).xxh3_128
-        note = user_cache.part("hashes") / "-".join(map(str, _identity(status)))
-        with contextlib.suppress(OSError, ValueError):
-            if len(remembered := note.read_text()) == 32:
-                return remembered
-        is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
-        progress.advance("Hashing", 0, 1, path.name)
-        digest = checksum(path).xxh3_128
-        progress.advance("Hashing", 1, 1)
-        if is_settled and _identity(path.stat()) == _identity(status):
-            with contextlib.suppress(TvmQwenError):
-                write_whole(note, digest)
-        return digest
+        if time.time() - status.st_ctime <= _SETTLED_SECONDS:
+            return digest(path)
+        return remembered(path, lambda file: "-".join(map(str, _identity(file.stat()))), digest)
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -80,6 +80,9 @@ def test_windows_files_mean_the_same(encoding, tmp_path):
         ("qwen3", "num_hidden_layers", 10**9),
         ("qwen3", "hidden_size", ABSENT),
         ("qwen3", "hidden_size", True),
+        ("qwen3", "hidden_size", 64.5),
+        ("qwen3-moe", "mlp_only_layers", [float("inf")]),
+        ("qwen3-moe", "mlp_only_layers", [float("nan")]),
         ("qwen3", "rms_norm_eps", float("nan")),
         ("qwen3", "tie_word_embeddings", "false"),
         ("llama", "rope_interleaved", True),
@@ -115,14 +118,15 @@ def test_any_value_in_any_field_is_read_or_refused(name, read):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "line 1"),
+        (b"", "cut short"),
+        (b'{\n"a"}', "line 2, column 4"),
         (b"[]", "one JSON object"),
         (b"[" * 100_000, "nested too deeply"),
         (b'{"a": 1, "a": 2}', '"a" is given twice'),
         (b'{"a": "\xe9"}', "not UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unreadable_file_is_refused(data, cause, tmp_path):
     (tmp_path / "config.json").write_bytes(data)

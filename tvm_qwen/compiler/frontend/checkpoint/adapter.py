@@ -1,6 +1,7 @@
 """A PEFT LoRA adapter that lies beside a checkpoint's weights, merged as each is read."""
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -103,7 +104,7 @@ class Adapter:
     def find(cls, folder: Path) -> Self | None:
         """Refuses an adapter that cannot be merged."""
         config, weights, pickle = folder / _CONFIG, folder / _WEIGHTS, folder / "adapter_model.bin"
-        if not any(path.exists() or path.is_symlink() for path in (config, weights, pickle)):
+        if not any(map(os.path.lexists, (config, weights, pickle))):
             return None
         fields = Fields.read(config)
         _refuse_unsupported(fields)

@@ -4,14 +4,20 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import msgspec
 import numpy as np
+from msgspec import Meta
 
 from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.schema import SchemaError, json_object
+from tvm_qwen.system.text import decode_text
 
 MAX_TEXT_BYTES = 128 << 20
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+# Some writers of JSON spell 2 as 2.0.
+_Whole = int | Annotated[float, Meta(multiple_of=1)]
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -33,9 +39,8 @@ def check_readable(path: Path, max_bytes: int | None = None) -> None:
 def read_text(path: Path) -> str:
     """The text of a UTF-8, -16 or -32 file, with no byte order mark and with LF line ends."""
     check_readable(path, MAX_TEXT_BYTES)
-    data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return decode_text(path.read_bytes()).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
 
@@ -55,10 +60,6 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 100 else text[:97] + "..."
 
 
-def _is_integer(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and value.is_integer())
-
-
 @dataclass(frozen=True)
 class Fields:
     """A JSON object. A null field counts as absent; one with no default is required."""
@@ -70,14 +71,9 @@ class Fields:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            values = json.loads(read_text(path), object_pairs_hook=_one_value_each)
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}.") from error
-        except RecursionError as error:
-            raise InputError(f"{path} is nested too deeply to read.") from error
-        if not isinstance(values, dict):
-            raise InputError(f"{path} must hold one JSON object.")
-        return cls(path, values)
+            return cls(path, json_object(read_text(path), object_pairs_hook=_one_value_each))
+        except SchemaError as error:
+            raise InputError(f"{path}: {error}.") from error
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -99,40 +95,33 @@ class Fields:
                 raise self.error(other, f'"{first}" is {_shown(self.values[first])}. Keep one')
         return first
 
+    def _typed(self, name: str, kind: Any, default: Any, wanted: str) -> Any:
+        try:
+            return msgspec.convert(self.get(name, default), kind)
+        except ValueError:
+            raise self.error(name, f"it must be {wanted}") from None
+
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self.get(name, default)
-        if not isinstance(value, bool):
-            raise self.error(name, "it must be true or false")
-        return value
+        return bool(self._typed(name, bool, default, "true or false"))
 
     def integer(
         self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
     ) -> int:
-        value = self.get(name, default)
-        if not (_is_integer(value) and least <= value <= most):
-            raise self.error(name, f"it must be a whole number from {least} to {most}")
-        return int(value)
+        kind = Annotated[float, Meta(ge=least, le=most, multiple_of=1)]
+        return int(self._typed(name, kind, default, f"a whole number from {least} to {most}"))
 
     def integers(self, name: str) -> tuple[int, ...]:
         """One whole number, a list of them, or none."""
-        value = self.get(name, [])
-        items = value if isinstance(value, list) else [value]
-        if not all(map(_is_integer, items)):
-            raise self.error(name, "it must be a whole number or a list of them")
-        return tuple(map(int, items))
+        value = self._typed(name, _Whole | list[_Whole], [], "a whole number or a list of them")
+        return tuple(map(int, value if isinstance(value, list) else [value]))
 
     def text(self, name: str) -> str:
-        value = self.get(name)
-        if not (isinstance(value, str) and value):
-            raise self.error(name, "it must be a string that is not empty")
-        return value
+        kind = Annotated[str, Meta(min_length=1)]
+        return str(self._typed(name, kind, None, "a string that is not empty"))
 
     def texts(self, name: str) -> tuple[str, ...]:
         """A list of strings, or none."""
-        value = self.get(name, [])
-        if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
-            raise self.error(name, "it must be a list of strings")
-        return tuple(value)
+        return tuple(self._typed(name, list[str], [], "a list of strings"))
 
     def number(
         self,
@@ -142,11 +131,9 @@ class Fields:
         above: float = 0,
         most: float | None = None,
     ) -> float:
-        value = self.get(name, default)
-        if not (type(value) in (int, float) and above < value <= (most or _LARGEST_FLOAT)):
-            bound = f"at most {most:g}" if most else "finite as a 32-bit float"
-            raise self.error(name, f"it must be a number above {above:g} and {bound}")
-        return float(value)
+        kind = Annotated[float, Meta(gt=above, le=most or _LARGEST_FLOAT)]
+        bound = f"at most {most:g}" if most else "finite as a 32-bit float"
+        return float(self._typed(name, kind, default, f"a number above {above:g} and {bound}"))
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
         value = self.get(name, default)
@@ -155,10 +142,7 @@ class Fields:
         return value
 
     def section(self, name: str) -> "Fields":
-        value = self.get(name, {})
-        if not isinstance(value, dict):
-            raise self.error(name, "it must be an object")
-        return Fields(self.path, value, f"{self.prefix}{name}.")
+        return Fields(self.path, self._typed(name, dict, {}, "an object"), f"{self.prefix}{name}.")
 
     def require_neutral(self, name: str, neutral: Any, problem: str) -> None:
         """Refuses a field that is set to anything but the value at which it does nothing."""

@@ -1,5 +1,6 @@
 """How a checkpoint asks to be sampled."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,7 @@ def read_generation_defaults(
     """Reads generation_config.json or, like transformers when there is none, config.json."""
     config = Fields.read(folder / "config.json")
     path = folder / "generation_config.json"
-    fields = Fields.read(path) if path.exists() or path.is_symlink() else config
+    fields = Fields.read(path) if os.path.lexists(path) else config
 
     unapplied = [name for name, idle in _NOT_APPLIED.items() if fields.get(name, idle) != idle]
     if fields.get("cache_implementation") == "quantized":

@@ -5,6 +5,7 @@ package has one whole tokenizer.json, and so that a fault is named in the user's
 """
 
 import json
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ TEXT_FILES = (*_CARRIED, _ADDED, _VOCABULARY, _MERGES)
 
 
 def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[str, bytes]:
-    texts = {name: read_text(folder / name) for name in _CARRIED if _is_there(folder / name)}
+    texts = {name: read_text(folder / name) for name in _CARRIED if lexists(folder / name)}
     config, token_map = _optional(folder / _CONFIG), _optional(folder / _MAP)
     _optional(folder / "chat_template.json")
     kind = tokenizer_class(config, model_type)
@@ -34,7 +35,7 @@ def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[s
         definition = in_first_format(saved.values)
         kind = kind if kind and kind.fits(definition) else None
         definition = kind.configure(definition, config) if kind else definition
-    elif isinstance(kind, ByteLevelClass) and _is_there(folder / _VOCABULARY):
+    elif isinstance(kind, ByteLevelClass) and lexists(folder / _VOCABULARY):
         definition = kind.build(_read_vocabulary(folder), _read_merges(folder), config)
     else:
         _note_unread(folder, progress)
@@ -57,12 +58,8 @@ def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[s
     return {name: text.encode() for name, text in texts.items()}
 
 
-def _is_there(path: Path) -> bool:
-    return path.exists() or path.is_symlink()
-
-
 def _optional(path: Path) -> Fields:
-    return Fields.read(path) if _is_there(path) else Fields(path, {})
+    return Fields.read(path) if lexists(path) else Fields(path, {})
 
 
 def _check(definition: str, source: Path) -> None:

@@ -1,0 +1,31 @@
+"""Changes what the signals that end a command do, for the length of a block."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+ENDING = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
+
+
+@contextlib.contextmanager
+def handled(numbers: Iterable[int], action: Callable[[int], None]) -> Iterator[None]:
+    """What the parent ignores, as nohup does, stays ignored. Only the main thread gets signals."""
+    with contextlib.ExitStack() as restore:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if (previous := signal.getsignal(number)) != signal.SIG_IGN:
+                restore.callback(signal.signal, number, previous)
+                signal.signal(number, lambda number, _: action(number))
+        yield
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Puts off Python's handlers, for a library that can crash if one raises in its callbacks."""
+    received: list[int] = []
+    try:
+        with handled([n for n in ENDING if callable(signal.getsignal(n))], received.append):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
