@@ -56,7 +56,7 @@ def test_a_huge_pool_costs_nothing_until_it_is_used():
     tracemalloc.start()
     try:
         pool = BlockPool(1 << 18, 32)
-        pool.lease([1, 2, 3, 4], overwrite=True)
+        pool.allocate([1, 2, 3, 4], overwrite=True)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -66,12 +66,12 @@ def test_a_huge_pool_costs_nothing_until_it_is_used():
 
 def test_the_longest_idle_match_is_continued():
     pool = BlockPool(8, 4)
-    leases = []
+    allocations = []
     for tokens in ([1, 1], [1, 2, 2], [1, 2, 3, 1], [1, 2, 3, 9], [1, 3], [2]):
-        leases.append(pool.lease(tokens, overwrite=False))
-        pool.fill(leases[-1], tokens)
-    expected = leases[1].blocks[0]
-    for lease in (*leases[:2], *leases[4:]):
-        pool.release(lease)
-    lease = pool.lease([1, 2, 3, 5, 0], overwrite=True)
-    assert (lease.blocks[0], lease.filled) == (expected, 2)
+        allocations.append(pool.allocate(tokens, overwrite=False))
+        pool.fill(allocations[-1], tokens)
+    expected = allocations[1].blocks[0]
+    for allocation in (*allocations[:2], *allocations[4:]):
+        pool.release(allocation)
+    allocation = pool.allocate([1, 2, 3, 5, 0], overwrite=True)
+    assert (allocation.blocks[0], allocation.filled) == (expected, 2)

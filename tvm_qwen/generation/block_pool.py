@@ -24,7 +24,7 @@ class Block:
 
 
 @dataclass
-class Lease:
+class Allocation:
     """One sequence's blocks, which hold its first `filled` tokens. Only full ones are shared."""
 
     blocks: list[Block]
@@ -45,7 +45,7 @@ class BlockPool:
     def idle_blocks(self) -> int:
         return len(self._idle) + len(self._untouched)
 
-    def lease(self, tokens: Sequence[int], *, overwrite: bool) -> Lease | None:
+    def allocate(self, tokens: Sequence[int], *, overwrite: bool) -> Allocation | None:
         """Blocks for all of `tokens`, filled as far as the cache allows; None if too few are idle.
 
         The last token is never filled, since its logits are wanted. With `overwrite`, an idle
@@ -63,44 +63,44 @@ class BlockPool:
         if -(-len(tokens) // size) - sum(block.users > 0 for block in shared) > self.idle_blocks:
             return None
 
-        lease = Lease([self._use(block) for block in shared], len(shared) * size)
+        allocation = Allocation([self._use(block) for block in shared], len(shared) * size)
         nearest = _idle_neighbours(children, at) if overwrite else []
         matches = {block: _common_length(block.tokens, wanted) for block in nearest}
         if any(matches.values()):
             block = max(matches, key=matches.__getitem__)
             self._truncate(block, matches[block])
-            lease.blocks.append(self._use(block))
-            lease.filled += matches[block]
-        self.grow(lease, len(tokens))
-        return lease
+            allocation.blocks.append(self._use(block))
+            allocation.filled += matches[block]
+        self.grow(allocation, len(tokens))
+        return allocation
 
-    def grow(self, lease: Lease, length: int) -> bool:
+    def grow(self, allocation: Allocation, length: int) -> bool:
         """Makes room for `length` tokens, if enough blocks are idle."""
-        missing = -(-length // self.block_tokens) - len(lease.blocks)
+        missing = -(-length // self.block_tokens) - len(allocation.blocks)
         if missing > self.idle_blocks:
             return False
         for _ in range(missing):
-            lease.blocks.append(self._use(self._empty_block()))
+            allocation.blocks.append(self._use(self._empty_block()))
         return True
 
-    def fill(self, lease: Lease, tokens: Sequence[int]) -> None:
-        """Notes that the next positions of a lease hold `tokens`."""
+    def fill(self, allocation: Allocation, tokens: Sequence[int]) -> None:
+        """Notes that the next positions of an allocation hold `tokens`."""
         done = 0
         while done < len(tokens):
-            number = lease.filled // self.block_tokens
-            block = lease.blocks[number]
+            number = allocation.filled // self.block_tokens
+            block = allocation.blocks[number]
             piece = tokens[done : done + self.block_tokens - len(block.tokens)]
             if not block.tokens:
-                block.parent = lease.blocks[number - 1] if number else self._root
+                block.parent = allocation.blocks[number - 1] if number else self._root
                 block.arrival = next(self._arrivals)
             _rewrite(block, [*block.tokens, *piece])
-            lease.filled += len(piece)
+            allocation.filled += len(piece)
             done += len(piece)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, allocation: Allocation) -> None:
         """Gives the blocks back, last first, so that a prefix outlives what follows it."""
-        while lease.blocks:
-            block = lease.blocks.pop()
+        while allocation.blocks:
+            block = allocation.blocks.pop()
             block.users -= 1
             if not block.users:
                 self._idle[block] = None

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tvm_qwen.generation.block_pool import BlockPool, Lease
+from tvm_qwen.generation.block_pool import Allocation, BlockPool
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class Scheduler:
     ) -> None:
         self._pool, self._max_batch, self._chunk_rows = pool, max_batch, chunk_rows
         self._waiting = deque(sequences)
-        self._running: dict[Sequence, Lease] = {}  # oldest first
+        self._running: dict[Sequence, Allocation] = {}  # oldest first
 
     @property
     def has_work(self) -> bool:
@@ -74,8 +74,8 @@ class Scheduler:
 
     def append(self, sequence: Sequence, token: int) -> None:
         """Takes a drawn token. The guest has cached all those before it."""
-        lease = self._running[sequence]
-        self._pool.fill(lease, sequence.tokens[lease.filled :])
+        allocation = self._running[sequence]
+        self._pool.fill(allocation, sequence.tokens[allocation.filled :])
         sequence.tokens.append(token)
 
     def finish(self, sequence: Sequence) -> None:
@@ -101,26 +101,26 @@ class Scheduler:
         if not self._has_vacancy():
             return None
         # Saving part of a block is not worth a prefix that a later prompt may want whole.
-        lease = self._pool.lease(self._waiting[0].tokens, overwrite=len(self._waiting) == 1)
-        if lease is None:
+        allocation = self._pool.allocate(self._waiting[0].tokens, overwrite=len(self._waiting) == 1)
+        if allocation is None:
             return None
         sequence = self._waiting.popleft()
-        self._running[sequence] = lease
+        self._running[sequence] = allocation
         if sequence.cached is None:
-            sequence.cached = lease.filled
+            sequence.cached = allocation.filled
         return sequence
 
     def _add_rows(self, plan: Plan, sequence: Sequence) -> None:
-        lease = self._running[sequence]
-        start = lease.filled
+        allocation = self._running[sequence]
+        start = allocation.filled
         tokens = sequence.tokens[start : start + self._chunk_rows - len(plan.token_ids)]
-        self._pool.fill(lease, tokens)
+        self._pool.fill(allocation, tokens)
         plan.token_ids += tokens
-        plan.positions += range(start, lease.filled)
+        plan.positions += range(start, allocation.filled)
         plan.owners += [len(plan.running)] * len(tokens)
         plan.running.append(sequence)
-        plan.block_table.append([block.index for block in lease.blocks])
-        if lease.filled == len(sequence.tokens):
+        plan.block_table.append([block.index for block in allocation.blocks])
+        if allocation.filled == len(sequence.tokens):
             plan.picks.append(len(plan.token_ids) - 1)
 
     def _steps_left(self, sequence: Sequence) -> int:

@@ -1,6 +1,5 @@
 """Puts hand-written C, which implements bench.h, behind the entries that our slices have."""
 
-import codecs
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from tvm_qwen.package.program import Call, Entry, Tensor
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import MatmulShape, RowShape
 from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.toolchain import Toolchain
 
 BASELINE = Path(__file__).with_name("baseline.c")
@@ -31,8 +31,7 @@ def read_source(path: Path) -> str:
         raise InputError(f"--against {path}: {error.strerror}") from None
     if len(content) > _MAX_SOURCE_BYTES:
         raise InputError(f"--against {path}: it is too large to be a C file")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    return decode_text(content, errors="replace")
 
 
 def build_rival(

@@ -121,7 +121,7 @@ def _publish(folder: Path, target: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
-    with _turn_to_replace(target):
+    with _locked_for_replacing(target):
         carry_over(target, folder)
         if not _exchange(folder, target):
             aside = target.rename(folder.with_name("old"))
@@ -133,7 +133,7 @@ def _publish(folder: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _turn_to_replace(package: Path) -> Iterator[None]:
+def _locked_for_replacing(package: Path) -> Iterator[None]:
     """Waits for any other command, which would remove the folder while we carry files over."""
     while True:
         with (package / METADATA).open("rb") as file:

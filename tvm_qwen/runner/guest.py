@@ -179,7 +179,7 @@ class Guest:
 
     def _follow(self, entry: Entry, after_call: Callable[[int], None] | None) -> CallResult:
         timings: list[CallTiming] = []
-        progress = _Finishing(self._progress)
+        progress = _StageCloser(self._progress)
         watcher = SILENT if self._progress is SILENT else progress
         while True:
             frame = self.link.receive(Kind.PAUSED, Kind.DONE, progress=watcher)
@@ -211,7 +211,7 @@ class Guest:
             print(log, file=sys.stderr)
 
 
-class _Finishing:
+class _StageCloser:
     """Passes progress on, and can close the stage if a call ran long enough to open one."""
 
     def __init__(self, progress: Progress) -> None:

@@ -125,7 +125,7 @@ class Link:
 
     def _ending(self) -> str:
         """Why the machine has gone."""
-        ending, log = self._machine.obituary() + self._place(), self._machine.log()
+        ending, log = self._machine.exit_text() + self._place(), self._machine.log()
         package, mcpu = self._package, self._package.options.get("mcpu")
         origin = f" (--mcpu {one_line(mcpu)})" if mcpu else ""
         is_native = package.board.isa == "host"

@@ -56,7 +56,7 @@ class Machine:
         refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", self.log())
         return self.switches.get(refused[1]) if refused else None
 
-    def obituary(self) -> str:
+    def exit_text(self) -> str:
         """How the process ended, once its sockets say that it has."""
         try:
             return f"{self.name} {describe_exit(self.process.wait(timeout=2))}"

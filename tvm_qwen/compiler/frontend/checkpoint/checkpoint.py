@@ -73,7 +73,7 @@ class Checkpoint:
         return read_text_files(self.folder, self.config.model_type, progress)
 
 
-class _Ledger:
+class _TensorMatcher:
     """Hands out stored tensors, and remembers every way in which they differ from the config."""
 
     def __init__(self, stored: Mapping[str, Tensor]) -> None:
@@ -85,7 +85,7 @@ class _Ledger:
         self.mistyped: list[str] = []
 
     def claim(self, key: str, shape: tuple[int, ...]) -> Callable[[], Array]:
-        """What loads the tensor, once `settle` has passed."""
+        """What loads the tensor, once `check` has passed."""
         tensor = self.stored.get(key)
         if key in self.claimed:  # fused gate and up projections share a tensor
             pass
@@ -98,7 +98,7 @@ class _Ledger:
         self.claimed.add(key)
         return lambda: _load_finite(self.stored[key])
 
-    def settle(self, folder: Path) -> None:
+    def check(self, folder: Path) -> None:
         faults = {
             "missing": self.missing,
             "unexpected": [
@@ -121,7 +121,7 @@ def _first_few(items: list[str]) -> str:
 def _match_weights(
     folder: Path, config: ModelConfig, tensors: Mapping[str, Tensor]
 ) -> dict[str, Weight]:
-    ledger = _Ledger(tensors)
+    matcher = _TensorMatcher(tensors)
     weights = {}
     for key, shape in config.weight_shapes().items():
         if math.prod(shape) > MAX_WEIGHT_ELEMENTS:
@@ -130,25 +130,27 @@ def _match_weights(
                 f"over the limit of {MAX_WEIGHT_ELEMENTS} elements."
             )
         if ".experts." in key:
-            load = _claim_experts(ledger, key, shape)
+            load = _claim_experts(matcher, key, shape)
         elif key == EMBEDDING and config.tied:
-            load = _claim_tied(ledger, shape)
+            load = _claim_tied(matcher, shape)
         else:
-            load = ledger.claim(key, shape)
+            load = matcher.claim(key, shape)
         weights[key] = Weight(key, shape, "float32", load)
-    ledger.settle(folder)
+    matcher.check(folder)
     return weights
 
 
-def _claim_experts(ledger: _Ledger, key: str, shape: tuple[int, ...]) -> Callable[[], Array]:
+def _claim_experts(
+    matcher: _TensorMatcher, key: str, shape: tuple[int, ...]
+) -> Callable[[], Array]:
     module, projection, _ = key.rsplit(".", 2)
     experts, rows, columns = shape
-    if not any(f"{module}.{fused}" in ledger.stored for fused in ("gate_up_proj", "down_proj")):
+    if not any(f"{module}.{fused}" in matcher.stored for fused in ("gate_up_proj", "down_proj")):
         keys = (f"{module}.{expert}.{projection}.weight" for expert in range(experts))
-        return partial(_stack, [ledger.claim(each, (rows, columns)) for each in keys], shape)
+        return partial(_stack, [matcher.claim(each, (rows, columns)) for each in keys], shape)
     if projection == "down_proj":
-        return ledger.claim(f"{module}.down_proj", shape)
-    load = ledger.claim(f"{module}.gate_up_proj", (experts, 2 * rows, columns))
+        return matcher.claim(f"{module}.down_proj", shape)
+    load = matcher.claim(f"{module}.gate_up_proj", (experts, 2 * rows, columns))
     half = slice(rows) if projection == "gate_proj" else slice(rows, None)
     return lambda: np.ascontiguousarray(load()[:, half])
 
@@ -160,13 +162,13 @@ def _stack(loads: list[Callable[[], Array]], shape: tuple[int, ...]) -> Array:
     return stacked
 
 
-def _claim_tied(ledger: _Ledger, shape: tuple[int, ...]) -> Callable[[], Array]:
+def _claim_tied(matcher: _TensorMatcher, shape: tuple[int, ...]) -> Callable[[], Array]:
     """A tied checkpoint may hold the one matrix under either name, or under both."""
-    keys = [key for key in (EMBEDDING, HEAD) if key in ledger.stored] or [EMBEDDING]
-    load, *copies = (ledger.claim(key, shape) for key in keys)
+    keys = [key for key in (EMBEDDING, HEAD) if key in matcher.stored] or [EMBEDDING]
+    load, *copies = (matcher.claim(key, shape) for key in keys)
 
     def load_if_equal() -> Array:
-        head = ledger.stored[HEAD]
+        head = matcher.stored[HEAD]
         values = load()
         if not np.array_equal(values, head.read()):
             raise InputError(
