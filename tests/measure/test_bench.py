@@ -18,25 +18,32 @@ def model(tmp_path):
     return str(save_model(tmp_path / "model.onnx", softmax=True))
 
 
-def test_the_baseline_is_right_at_sizes_that_fit_no_tile(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "error"), [("hand-written", 1e-6), ("hand-written doubles", 1e-7)]
+)
+def test_a_built_in_rival_is_right_at_sizes_that_fit_no_tile(tmp_path, name, error):
     sizes = [(1, 1, 1, 1), (1, 67, 19, 257), (1, 2, 4, 128), (3, 5, 33, 130)]
     shapes = [MatmulShape("fp32", *each, constant) for each in sizes for constant in (False, True)]
     shapes += [RowShape("softmax", 19, 37), RowShape("softmax", 1, 1)]
     slices = [KernelSlice(f"kernel{n}", shape, shape, None) for n, shape in enumerate(shapes)]
     toolchain = Toolchain(load_board("qemu-virt"))
-    with Guest(rival.build_rival(tmp_path / "p", rival.BASELINE, slices, toolchain, 3)) as guest:
+    defines = rival.BUILT_IN[name]
+    package = rival.build_rival(tmp_path / "p", rival.BASELINE, slices, toolchain, 3, defines)
+    with Guest(package) as guest:
         rival.pack_weights(guest, slices)
         for kernel_slice in slices:
             kernel_slice.load(guest)
             guest.call(kernel_slice.name)
             right = expected(kernel_slice.shape)
-            assert abs(kernel_slice.result(guest) - right).max() < 1e-6 * abs(right).max()
+            allowed = error if isinstance(kernel_slice.shape, MatmulShape) else 1e-6
+            assert abs(kernel_slice.result(guest) - right).max() < allowed * abs(right).max()
 
 
-def test_bench_times_five_builds(model, tmp_path, capsys):
+def test_bench_times_six_builds(model, tmp_path, capsys):
     assert main(["bench", model, "--repeat", "2", "--report", str(tmp_path), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    names = ["hand-written", "fp32 untuned", "fp32 tuned", "fixed untuned", "fixed tuned"]
+    names = ["hand-written", "hand-written doubles"]
+    names += ["fp32 untuned", "fp32 tuned", "fixed untuned", "fixed tuned"]
     assert [row["build"] for row in result["results"]] == names
     for row in result["results"]:
         assert 0 < row["error"] < 1e-6

@@ -37,7 +37,7 @@ from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable
 from tvm_qwen.target.toolchain import Toolchain
 
-# The baseline's tile and ours cost the same at any height, so a float slice can be this short.
+# No built-in float tile is taller, so a float slice can be this short.
 _FEWEST_FLOAT_ROWS = 4
 # A user's C may have taller tiles, or pack in the call, and gets more work to spread that over.
 _UNKNOWN_RIVAL_WORK = 8 * SLICE_WORK
@@ -61,7 +61,8 @@ def bench(
 ) -> BenchResult:
     """Times the MatMuls and Softmaxes of `model`: hand-written, and ours untuned and tuned.
 
-    `against` is a C file to take the baseline's place. `full` times whole kernels, not slices.
+    `against` is a C file to take the place of both hand-written rivals. `full` times whole
+    kernels, not slices.
     """
     options = CompileOptions(**flags)
     if repeat < 1:
@@ -96,13 +97,16 @@ def bench(
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tvm-qwen-")))
         slices = _slices(kernels, cut, uses["fp32"], None)
-        package = rival.build_rival(folder / "rival", source, slices, toolchain, harts)
-        name = "hand-written" if against is None else source.name
-        timed_builds = [TimedBuild(name, package, slices, _TOLERANCE)]
+        rivals = rival.BUILT_IN if against is None else {source.name: ""}
+        timed_builds = []
+        for n, (name, defines) in enumerate(rivals.items()):
+            output = folder / f"rival{n}"
+            package = rival.build_rival(output, source, slices, toolchain, harts, defines)
+            timed_builds.append(TimedBuild(name, package, slices, _TOLERANCE))
         for mode in modes:
             for kind, chooser in choosers.items():
                 name = f"{mode} {kind}"
-                progress.advance("Building", len(timed_builds) - 1, 2 * len(modes), name)
+                progress.advance("Building", len(timed_builds) - len(rivals), 2 * len(modes), name)
                 slices = _slices(kernels, cut, uses[mode], chooser)
                 own = dataclasses.replace(options, numerics=mode)
                 package = build_slices(folder / name, slices, own, toolchain)
@@ -114,7 +118,8 @@ def bench(
             cleanup.enter_context(Guest(c.package, qemu=qemu, timeout=timeout, verbose=verbose))
             for c in timed_builds
         ]
-        rival.pack_weights(guests[0], timed_builds[0].slices)
+        for guest in guests[: len(rivals)]:
+            rival.pack_weights(guest, timed_builds[0].slices)
         floor = cleanup.enter_context(fma_floor(toolchain, qemu))
         interleave(timed_builds, guests, floor, repeat, progress)
         builds = tuple(map(TimedBuild.result, timed_builds, guests))

@@ -1,8 +1,20 @@
 /* The hand-written baseline: a 2x4 tile of FMAs summed in blocks of 128 along K, constant weights
- * in panels of four columns, and Softmax in three passes. Both run on all harts. */
+ * in panels of four columns, and Softmax in three passes. Both run on all harts.
+ *
+ * With SUM_IN_DOUBLES the tile is 4x4, and its sums are doubles, which need no blocks. */
 #include "bench.h"
 
-enum { TILE_ROWS = 2, TILE_COLUMNS = 4, K_BLOCK = 128, TASK_COLUMNS = 16, TASK_ROWS = 64 };
+#ifdef SUM_IN_DOUBLES
+typedef double sum_t;
+#define FMA __builtin_fma
+enum { TILE_ROWS = 4, K_BLOCK = 1 << 30 };
+#else
+typedef float sum_t;
+#define FMA __builtin_fmaf
+enum { TILE_ROWS = 2, K_BLOCK = 128 };
+#endif
+
+enum { TILE_COLUMNS = 4, TASK_COLUMNS = 16, TASK_ROWS = 64 };
 enum { SOFTMAX_TASK_ROWS = 8 };
 
 #define INLINE static inline __attribute__((always_inline))
@@ -22,14 +34,14 @@ struct product {
 INLINE void tile(const struct product *p, float *c, const float *a, const float *b, int rows,
                  int columns) {
   const int64_t k = p->k, n = p->n, b_row = p->b_row;
-  float total[TILE_ROWS][TILE_COLUMNS] = {{0}};
+  sum_t total[TILE_ROWS][TILE_COLUMNS] = {{0}};
   for (int64_t first = 0; first < k; first += K_BLOCK) {
-    float sum[TILE_ROWS][TILE_COLUMNS] = {{0}};
+    sum_t sum[TILE_ROWS][TILE_COLUMNS] = {{0}};
     for (const float *end = a + smaller(K_BLOCK, k - first); a < end; a++, b += b_row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int i = 0; i < rows; i++) {
 #pragma GCC unroll 4
-        for (int j = 0; j < columns; j++) sum[i][j] = __builtin_fmaf(a[i * k], b[j], sum[i][j]);
+        for (int j = 0; j < columns; j++) sum[i][j] = FMA(a[i * k], b[j], sum[i][j]);
       }
     }
     for (int i = 0; i < rows; i++) {
@@ -37,7 +49,7 @@ INLINE void tile(const struct product *p, float *c, const float *a, const float 
     }
   }
   for (int i = 0; i < rows; i++) {
-    for (int j = 0; j < columns; j++) c[i * n + j] = total[i][j];
+    for (int j = 0; j < columns; j++) c[i * n + j] = (float)total[i][j];
   }
 }
 
@@ -47,7 +59,7 @@ INLINE void strip(const struct product *p, float *c, const float *a, const float
   for (; rows >= TILE_ROWS; rows -= TILE_ROWS, a += TILE_ROWS * p->k, c += TILE_ROWS * p->n) {
     tile(p, c, a, b, TILE_ROWS, columns);
   }
-  if (rows) tile(p, c, a, b, 1, columns);
+  for (; rows > 0; rows--, a += p->k, c += p->n) tile(p, c, a, b, 1, columns);
 }
 
 static void product_task(int64_t index, void *closure) {

@@ -44,7 +44,7 @@ class Build:
 @dataclass(frozen=True)
 class BenchResult:
     kernels: tuple[Kernel, ...]
-    # The hand-written rival is the first.
+    # The first is the rival that `times_rival` compares with.
     builds: tuple[Build, ...]
     floor_ns: float
     harts: int

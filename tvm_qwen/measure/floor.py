@@ -1,4 +1,4 @@
-"""The FMA floor: what one `fmadd.s` costs, and so the least that FP32 code pays for a product."""
+"""The FMA floor: what one `fmadd.s` costs. It is a unit of speed, and other code can be faster."""
 
 import contextlib
 import os

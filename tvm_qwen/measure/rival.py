@@ -16,6 +16,8 @@ from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.toolchain import Toolchain
 
 BASELINE = Path(__file__).with_name("baseline.c")
+# The built-in rivals, each the baseline under some definitions. Ratios are to the first.
+BUILT_IN = {"hand-written": "", "hand-written doubles": "#define SUM_IN_DOUBLES\n"}
 
 _HEADER = Path(__file__).with_name("bench.h")
 _PADDING = 64  # BENCH_PADDING
@@ -35,11 +37,16 @@ def read_source(path: Path) -> str:
 
 
 def build_rival(
-    output: Path, path: Path, slices: Sequence[KernelSlice], toolchain: Toolchain, harts: int
+    output: Path,
+    path: Path,
+    slices: Sequence[KernelSlice],
+    toolchain: Toolchain,
+    harts: int,
+    defines: str = "",
 ) -> Package:
     packed, state_bytes = side_by_side({s.name: _packed_bytes(s.timed) for s in slices})
     entries = [entry for s in slices for entry in _entries(s, packed[s.name])]
-    files = {"bench.h": _HEADER.read_text(), "rival.c": read_source(path)}
+    files = {"bench.h": _HEADER.read_text(), "rival.c": defines + read_source(path)}
     sizes = {"state_bytes": state_bytes, "stack_bytes": _STACK_BYTES}
     try:
         return c_package(output, toolchain, harts, entries, files, **sizes)
