@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import s_tir
-from tvm.tirx import IntImm
+from tvm.tirx import IntImm, IterVar
 
 from tvm_qwen.schedules.choices import TASK_ELEMENTS, MatmulPlan
 from tvm_qwen.target.target import Target
@@ -52,14 +52,49 @@ def by_rows(function: Any, target: Target) -> s_tir.Schedule | None:
     return sch
 
 
-def by_elements(function: Any, target: Target) -> s_tir.Schedule:
+def by_elements(function: Any, target: Target) -> s_tir.Schedule | None:
     """Cuts one loop nest into tasks, leaving the inner loops as they are."""
+    if "extents" not in function.attrs:
+        return None
     sch = s_tir.Schedule(function)
     _share_out(sch, sch.get_loops(sch.get_sblock("result")), function.attrs["extents"])
     return sch
 
 
-RULES: Sequence[Rule] = (tiled_matmul, by_rows, by_elements)
+def generic(function: Any, target: Target) -> s_tir.Schedule | None:
+    """For TensorIR that is not ours: inlines what it can, and shares one loop nest among harts."""
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return None
+    sch = s_tir.Schedule(function)
+    *stages, result = sch.get_child_blocks(sch.get_sblock(function.body.block.name_hint)) or [None]
+    left = [stage for stage in stages if not _succeeds(sch.compute_inline, stage)]
+    if result is None or not (loops := sch.get_loops(result)):
+        return sch
+    extents = [getattr(sch.get(loop).extent, "value", function.attrs["max_rows"]) for loop in loops]
+    # The leading loops that are no reduction, as many as make tasks that are worth claiming.
+    kinds = [axis.iter_type for axis in sch.get(result).iter_vars]
+    count = 0
+    while kinds[count:][:1] == [IterVar.DataPar] and math.prod(extents[count:]) > TASK_ELEMENTS:
+        count += 1
+    if not count:
+        return sch
+    shared = sch.copy()
+    tasks = loops[count - 1]
+    is_inside = all(_succeeds(shared.compute_at, stage, tasks, True) for stage in reversed(left))
+    is_shared = is_inside and _succeeds(lambda: shared.parallel(shared.fuse(*loops[:count])))
+    return shared if is_shared else sch
+
+
+RULES: Sequence[Rule] = (tiled_matmul, by_rows, by_elements, generic)
+
+
+def _succeeds(primitive: Callable[..., object], *arguments: object) -> bool:
+    """TVM knows best whether a step is sound, and a refused one changes nothing."""
+    try:
+        primitive(*arguments)
+    except s_tir.ScheduleError:
+        return False
+    return True
 
 
 def _blocks(sch: s_tir.Schedule) -> Any:

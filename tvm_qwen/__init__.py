@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tvm_qwen.api.doctor import doctor
     from tvm_qwen.api.generate import chat, generate
     from tvm_qwen.api.inspect import inspect
+    from tvm_qwen.api.load import load
     from tvm_qwen.api.run import run
     from tvm_qwen.api.tune import tune
     from tvm_qwen.api.validate import validate
@@ -38,6 +39,7 @@ __all__ = [
     "export",
     "generate",
     "inspect",
+    "load",
     "run",
     "tune",
     "validate",
@@ -56,6 +58,7 @@ _HOMES = {
     "export": "package.export",
     "generate": "api.generate",
     "inspect": "api.inspect",
+    "load": "api.load",
     "run": "api.run",
     "tune": "api.tune",
     "validate": "api.validate",

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Unpack
 
-from tvm_qwen.compiler.frontend.model import import_model
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.pipeline import read
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.measure import rival
 from tvm_qwen.measure.bench_result import BenchResult, Kernel
@@ -80,7 +80,7 @@ def bench(
         "tuned": Overridden(recorded, options.matmul_tile, original=original),
     }
 
-    entries = import_model(resolve(os.fspath(model), progress), options, progress).entries
+    entries = read(model, options, Extensions.of(options.plugins), progress).entries
     modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.numerics: None}
     found = {mode: kernel_uses(entries, Context(target, mode, progress=progress)) for mode in modes}
     for use in itertools.chain(*found.values()):

@@ -33,6 +33,7 @@ class CacheKey:
             model_files(model),
             board.files() | {"board.toml": board.folder / "board.toml"},
             {"records": records} if os.path.isfile(records) else {},  # noqa: PTH113 (never raises)
+            {str(n): path for n, path in enumerate(options.plugins) if path.is_file()},
             # Our own files stand for our version, since a checkout changes under one number.
             tree_files(resources.ROOT),
         )

@@ -1,29 +1,55 @@
 """The `compile` command."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack, cast
 
-from tvm_qwen.compiler.frontend.model import import_model
-from tvm_qwen.compiler.frontend.source import resolve
-from tvm_qwen.compiler.options import CompileFlags, CompileOptions
-from tvm_qwen.compiler.pipeline import CompileResult, build, design
+import tvm
+
+from tvm_qwen.compiler.extensions import Extensions, Pass
+from tvm_qwen.compiler.frontend.relax.model import RelaxModel
+from tvm_qwen.compiler.options import IMPORT_FLAGS, CompileFlags, CompileOptions
+from tvm_qwen.compiler.pipeline import CompileResult, build, design, read
 from tvm_qwen.package.staging import check_destination
+from tvm_qwen.schedules.rules import Rule
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 
 
 def compile(  # noqa: A001
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | RelaxModel | tvm.IRModule,
     output: str | os.PathLike[str],
     *,
+    passes: Sequence[Pass] = (),
+    rules: Sequence[Rule] = (),
     progress: Progress = SILENT,
     **flags: Unpack[CompileFlags],
 ) -> CompileResult:
-    """Compiles `model` into the package `output`. `flags` are the fields of CompileOptions."""
-    options = CompileOptions(**flags)
+    """Compiles a MODEL, what `load` made of one, or a Relax module into the package `output`.
+
+    `passes` and `rules` come before ours. `flags` are the fields of CompileOptions.
+    """
+    if isinstance(model, tvm.IRModule):
+        model = RelaxModel(model)
+    options = CompileOptions(
+        **(_with_flags_of(model, flags) if isinstance(model, RelaxModel) else flags)
+    )
     check_destination(Path(output))
     toolchain = Toolchain(load_board(options.target), options.cc, options.mcpu)
-    imported = import_model(resolve(os.fspath(model), progress), options, progress)
-    return build(design(imported, options, progress=progress), Path(output), toolchain, progress)
+    extensions = Extensions.of(options.plugins, passes, rules)
+    imported = read(model, options, extensions, progress)
+    blueprint = design(imported, options, extensions.rules, progress=progress)
+    return build(blueprint, Path(output), toolchain, progress)
+
+
+def _with_flags_of(model: RelaxModel, flags: CompileFlags) -> CompileFlags:
+    given: dict[str, Any] = {**model.flags, **flags}
+    for name in IMPORT_FLAGS:
+        if given.get(name) != model.flags.get(name):
+            raise InputError(
+                f"{name} shapes a module, and this one is made already; give it to `load`"
+            )
+    return cast(CompileFlags, given)

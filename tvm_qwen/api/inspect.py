@@ -85,10 +85,13 @@ def inspect(
 
     options, path = CompileOptions(**flags), resolve(os.fspath(source), progress)
 
-    from tvm_qwen.compiler.frontend.model import import_model
-    from tvm_qwen.compiler.pipeline import design
+    from tvm_qwen.compiler.extensions import Extensions
+    from tvm_qwen.compiler.pipeline import design, read
 
-    plan = design(import_model(path, options, progress), options, progress=progress)
+    extensions = Extensions.of(options.plugins)
+    plan = design(
+        read(path, options, extensions, progress), options, extensions.rules, None, progress
+    )
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
     return Inspection(
         None, plan.target.board.name, chosen, plan.model.extras, plan.program, plan.memory_map

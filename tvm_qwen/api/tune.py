@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack, get_args
 
-from tvm_qwen.compiler.frontend.model import import_model
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.pipeline import read
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.compiler.records import append_records, read_records
 from tvm_qwen.measure.workload import kernel_uses, plans_for
@@ -31,7 +31,7 @@ def list_tasks(
     model: str | os.PathLike[str], *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
 ) -> list[Task]:
     options = CompileOptions(**flags)
-    imported = import_model(resolve(os.fspath(model), progress), options, progress)
+    imported = read(model, options, Extensions.of(options.plugins), progress)
     context = Context(options.resolve_target(), options.numerics, progress=progress)
     return tasks_of(kernel_uses(imported.entries, context))
 

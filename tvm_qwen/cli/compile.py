@@ -35,6 +35,7 @@ def execute(args: Namespace, console: Console) -> int:
                 "numerics": package.options["numerics"],
                 "kernels": result.kernels,
                 "kernels_from_records": result.kernels_from_records,
+                "legalized_operators": result.legalized_operators,
                 "image_bytes": image,
                 "weight_bytes": weights,
                 "memory_bytes": package.memory_map.used_bytes,

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from tvm_qwen.schedules.choices import Numerics
@@ -24,6 +25,8 @@ _CHECKPOINT_LIMITS = {
     "chunk_rows": 1024,
     "cache_blocks": 1 << 22,
 }
+# Those that shape a module, and so belong to `load`.
+IMPORT_FLAGS = ("input_shapes", *_CHECKPOINT_LIMITS)
 
 
 class CompileFlags(TypedDict, total=False):
@@ -43,6 +46,7 @@ class CompileFlags(TypedDict, total=False):
     dump_code: Collection[Dump]
     cc: str | None
     mcpu: str | None
+    plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,7 @@ class CompileOptions:
     dump_code: Collection[Dump] = ()
     cc: str | None = None
     mcpu: str | None = None
+    plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
         _check_choice("numerics", self.numerics, Numerics)
@@ -87,6 +92,11 @@ class CompileOptions:
         return Target.of(self.target, self.mcpu, self.harts)
 
     @property
+    def plugins(self) -> list[Path]:
+        is_one = isinstance(self.plugin, str | os.PathLike)
+        return [Path(each) for each in ([self.plugin] if is_one else self.plugin)]  # type: ignore[arg-type, union-attr]
+
+    @property
     def checkpoint_flags(self) -> list[str]:
         """The flags in use that only a checkpoint can honour."""
         return [flag(name) for name in _CHECKPOINT_LIMITS if getattr(self, name) is not None]
@@ -100,6 +110,7 @@ class CompileOptions:
             "input_shapes": {n: list(shape) for n, shape in shapes.items()} if shapes else None,
             "matmul_tile": self.matmul_tile and list(self.matmul_tile),
             "tuning_records": self.tuning_records is not None,
+            "plugin": [path.name for path in self.plugins],
             "dump_code": sorted(self.dump_code),
             "cc": self.cc and " ".join(word.rpartition("/")[2] for word in self.cc.split()),
         }

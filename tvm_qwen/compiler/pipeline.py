@@ -1,15 +1,19 @@
 """The whole road: a model in, a package out."""
 
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.compiler.codegen.kernel_c import KernelSource, kernel_source
 from tvm_qwen.compiler.codegen.sources import generate_sources
-from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.extensions import Extensions
+from tvm_qwen.compiler.frontend.model import Model, import_model
+from tvm_qwen.compiler.frontend.relax.model import RelaxModel
+from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.ir.function import Function, Origin
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.call_list import CallList
@@ -19,6 +23,7 @@ from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
 from tvm_qwen.schedules.choices import NUMERICS_VERSION, MatmulPlan, Overridden, RowPlan
+from tvm_qwen.schedules.rules import RULES, Rule
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.memory_map import MemoryMap, plan_memory
@@ -35,6 +40,8 @@ class CompileResult:
     # Distinct kernels, and how many of them a tuning record scheduled.
     kernels: int
     kernels_from_records: int
+    # The Relax operators that TVM's LegalizeOps lowered, for want of a lowering of ours.
+    legalized_operators: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,13 +58,33 @@ class Blueprint:
     dumps: Mapping[str, str]
 
 
+def read(
+    source: str | os.PathLike[str] | RelaxModel,
+    options: CompileOptions,
+    extensions: Extensions,
+    progress: Progress = SILENT,
+) -> Model:
+    """Imports a model, and runs the user's passes on it."""
+    if not isinstance(source, RelaxModel):
+        model = import_model(resolve(os.fspath(source), progress), options, progress)
+        if not extensions.passes:
+            return model
+        source = model.to_relax()
+    # A pass may change its module in place, and the user's own must stay as it is.
+    module = source.module.clone()
+    for transform in extensions.passes:
+        module = transform(module)
+    return Model.from_relax(replace(source, module=module))
+
+
 def design(
     model: Model,
     options: CompileOptions,
+    rules: Sequence[Rule] = (),
     plans: Mapping[str, MatmulPlan | RowPlan] | None = None,
     progress: Progress = SILENT,
 ) -> Blueprint:
-    """Runs the passes, prints the kernels and plans the memory. `plans` are as in `Context`."""
+    """Runs the passes, prints the kernels and plans the memory. `rules` come before ours."""
     target = options.resolve_target()
     dumps: dict[str, str] = {}
 
@@ -69,10 +96,15 @@ def design(
     original = options.matmul_rhs_layout == "original"
     recorded = Recorded(target.isa, options.tuning_records, progress)
     chooser = Overridden(recorded, options.matmul_tile, original=original)
-    context = Context(target, options.numerics, chooser, plans or {}, progress=progress)
-    dump_relax("imported", model.entries)
+    context = Context(target, options.numerics, chooser, plans or {}, (*rules, *RULES), progress)
+    if "relax" in options.dump_code:
+        dumps["relax-0-imported.txt"] = model.to_relax().module.script()
     calls = run_passes(model.entries, context, dump_relax)
     recorded.note_unused()
+    if legalized := calls.legalized_operators:
+        progress.note(
+            f"Lowered by TVM's LegalizeOps, with a generic schedule: {', '.join(legalized)}"
+        )
     if "tir" in options.dump_code:
         dumps["tir.txt"] = "\n\n".join(kernel.function.script() for kernel in calls.kernels)
 
@@ -126,7 +158,7 @@ def build(
         progress=progress,
     )
     recorded = sum(kernel.recorded for kernel in calls.kernels)
-    return CompileResult(package, len(calls.kernels), recorded)
+    return CompileResult(package, len(calls.kernels), recorded, calls.legalized_operators)
 
 
 def _assembly(sources: Mapping[str, str], toolchain: Toolchain) -> dict[str, str]:

@@ -158,4 +158,4 @@ def build_slices(
     )
     model = Model([each.function() for each in slices])
     plans = {each.name: each.plan for each in slices if each.plan}
-    return build(design(model, bare, plans), output, toolchain).package
+    return build(design(model, bare, plans=plans), output, toolchain).package

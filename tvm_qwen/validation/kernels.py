@@ -35,6 +35,8 @@ class KernelComparison:
         self._kernels: dict[tuple[str, int], _Kernel] = {}
         self._worst: dict[str, NodeCheck] = {}
         self.fault: NodeCheck | None = None
+        # Kernels that are given only as TensorIR.
+        self.unjudged: dict[str, None] = {}
 
     @property
     def checks(self) -> tuple[NodeCheck, ...]:
@@ -58,6 +60,9 @@ class KernelComparison:
         if result.arena != "io":
             self._stored[result.arena, result.offset] = actual
 
+        if not kernel.can_fold:
+            self.unjudged[call.kernel] = None
+            return
         check = NodeCheck.of(entry, call)
         _measure(check, actual, kernel, kernel.complete(inputs))
         if check.kernel not in self._worst or check.excess > self._worst[check.kernel].excess:
@@ -101,6 +106,7 @@ class _Kernel:
                 self._steps[binding.var] = Node(_at_rows(operator, rows), arguments)
             else:
                 self._scalars[binding.var] = binding.value.value.numpy()
+        self.can_fold = all(step.operator.can_fold for step in self._steps.values())
 
     def complete(self, known: Mapping[Var, Array]) -> dict[Var, Array]:
         """All values, given the inputs and any others."""
@@ -153,7 +159,8 @@ def _at_rows(operator: Any, rows: int) -> Operator:
     def bound(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(bound, value))
-        return at_rows((value,), rows)[0] if isinstance(value, ir.Expr) else value
+        is_extent = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
+        return at_rows((value,), rows)[0] if is_extent else value
 
     fields = {field.name: getattr(operator, field.name) for field in dataclasses.fields(operator)}
     changes = {name: new for name, old in fields.items() if repr(new := bound(old)) != repr(old)}

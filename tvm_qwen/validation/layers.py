@@ -38,7 +38,6 @@ class LayerComparison:
         self._checks: dict[str, NodeCheck] = {}
         definitions = Definitions.of(guest.package)
         self._kernels = definitions and KernelComparison(guest, definitions, trial.blocks)
-        self.not_run = [] if definitions else [_NO_DEFINITIONS]
         # Values that the reference lacks, or has in another shape.
         self.unmatched: dict[str, None] = {}
 
@@ -49,6 +48,12 @@ class LayerComparison:
     @property
     def kernels(self) -> tuple[NodeCheck, ...]:
         return self._kernels.checks if self._kernels else ()
+
+    @property
+    def not_run(self) -> list[str]:
+        if not self._kernels:
+            return [_NO_DEFINITIONS]
+        return [f"the check of {name} on its own inputs" for name in self._kernels.unjudged]
 
     def collect(self, reference: Computation, progress: Progress) -> None:
         """Spools the reference's value for each of the program's named results."""

@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.decoder import Capacity, blocks_for, decoder_entries
 from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+from tvm_qwen.compiler.frontend.relax.model import RelaxModel
+from tvm_qwen.compiler.frontend.relax.reader import read_module
+from tvm_qwen.compiler.frontend.relax.writer import write_module
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
@@ -21,6 +24,13 @@ class Model:
     entries: Sequence[Function]
     extras: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def from_relax(cls, model: RelaxModel) -> Self:
+        return cls(read_module(model), model.extras, model.files)
+
+    def to_relax(self) -> RelaxModel:
+        return dataclasses.replace(write_module(self.entries), extras=self.extras, files=self.files)
 
 
 def import_model(path: Path, options: CompileOptions, progress: Progress = SILENT) -> Model:

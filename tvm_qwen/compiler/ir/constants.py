@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import xxhash
 
 from tvm_qwen.compiler.ir.function import Origin
 from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops.views import Permute
 from tvm_qwen.compiler.ir.shapes import TensorType
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.system.arrays import Array
@@ -28,6 +30,8 @@ def in_memory(array: Array) -> Weight:
 
 def evaluate(operator: Operator, operands: Sequence[Array]) -> Array:
     """One call in NumPy. Raises ValueError on operands that the guest would stop on."""
+    if not operator.can_fold:
+        raise ValueError(f"{operator.label} is given only as TensorIR")
     shape, dtype = operator.type(*(TensorType(x.shape, str(x.dtype)) for x in operands))
     with np.errstate(all="ignore"):
         return np.asarray(operator.fold(*operands), dtype).reshape(shape)
@@ -48,15 +52,23 @@ def fold(
     recipe = repr((operator, [operand.name for operand in operands]))
     source = operands[0].name.partition("#")[0]
     name = f"{source}#{xxhash.xxh3_128_hexdigest(recipe.encode())}"
-    if math.prod(result.shape) > _SMALL:
-        return Weight(name, *result, load)
-    if any(operand.size > _SMALL for operand in operands):
-        return Weight(name, *result, functools.cache(load))
+    weight = Weight(name, *result, load, operator.label)
+    if math.prod(result.shape) <= _SMALL:
+        weight = _computed(weight, at_once=all(operand.size <= _SMALL for operand in operands))
+    if isinstance(operator, Permute):
+        return replace(weight, permuted=operands[0], axes=operator.axes)
+    return weight
+
+
+def _computed(weight: Weight, *, at_once: bool) -> Weight:
+    """A small constant is computed only once."""
+    if not at_once:
+        return replace(weight, load=functools.cache(weight.load))
     try:
-        return in_memory(load())
+        return in_memory(weight.load())
     except InputError as error:
         # The failure waits in the weight: it is an error only if the result is used.
-        return Weight(name, *result, functools.partial(_fail, str(error)))
+        return replace(weight, load=functools.partial(_fail, str(error)))
 
 
 def _fail(message: str) -> Array:

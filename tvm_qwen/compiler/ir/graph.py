@@ -1,5 +1,6 @@
 """Builds a Relax function, folding constants and merging repeated calls as it goes."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from tvm import relax
 from tvm_qwen.compiler.ir import constants
 from tvm_qwen.compiler.ir.function import Function, Label, Node, Origin, Var
 from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops.elementwise import Cast
 from tvm_qwen.compiler.ir.ops.views import Broadcast, Permute, Reshape
 from tvm_qwen.compiler.ir.shapes import Expr, Shape, TensorType, dim, same, same_shape
 from tvm_qwen.compiler.ir.weight import Weight
@@ -97,7 +99,7 @@ class Graph:
         if all(isinstance(extent, int) for extent in result.shape):
             if 0 in result.shape:
                 return self.constant(np.empty(result.shape, result.dtype))
-            if all(map(self.is_constant, arguments)):
+            if operator.can_fold and all(map(self.is_constant, arguments)):
                 operands = [self._weights[argument] for argument in arguments]
                 return self.weight(constants.fold(operator, operands, result, self.origin))
         call = self._builder.normalize(operator.to_relax(arguments, result))
@@ -129,6 +131,21 @@ class Graph:
 
     def broadcast(self, x: Var, shape: Shape) -> Var:
         return x if same_shape(shape_of(x), shape) else self.apply(Broadcast(shape), x)
+
+    def cast(self, x: Var, dtype: str) -> Var:
+        return x if dtype_of(x) == dtype else self.apply(Cast(dtype), x)
+
+    def along(self, x: Var, axes: Sequence[int], work: Callable[[Var], Var]) -> Var:
+        """Gives `work` the `axes` of x as one last axis, which it may keep or reduce to one."""
+        shape, axes = shape_of(x), sorted(axes)
+        others = [axis for axis in range(len(shape)) if axis not in axes]
+        outer, inner = [shape[axis] for axis in others], [shape[axis] for axis in axes]
+        if not all(isinstance(extent, int) for extent in inner):
+            raise ValueError("it works across an axis whose extent is not known")
+        rows = work(self.reshape(self.permute(x, others + axes), [*outer, math.prod(inner)]))
+        if shape_of(rows)[-1] != math.prod(inner):
+            inner = [1] * len(inner)
+        return self.permute(self.reshape(rows, outer + inner), np.argsort(others + axes).tolist())
 
     def finish(self, outputs: Mapping[str, Var]) -> Function:
         results = relax.Tuple(list(outputs.values()))

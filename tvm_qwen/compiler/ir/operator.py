@@ -43,9 +43,18 @@ def register(name: str, decode: Callable[[Expr], "Operator"]) -> None:
     """Makes `name` a Relax operator whose calls `decode` reads."""
     if not name.startswith("relax."):
         ir.register_op_attr(name, "FPurity", True)
+        ir.register_op_attr(name, "FInferType", _infer_type)
         # TVM warns of each call that it prints without one.
         ir.register_op_attr(name, "TScriptPrinterName", name)
     _decoders[name] = decode
+
+
+def is_ours(name: str) -> bool:
+    return name in _decoders
+
+
+def _infer_type(call: Expr, builder: object) -> Expr:
+    return decode(call).type(*map(TensorType.of, call.args)).to_relax()
 
 
 class Operator:
@@ -59,6 +68,8 @@ class Operator:
     kind: ClassVar[Kind]
     # The result is the first operand, updated.
     in_place: ClassVar[bool] = False
+    # Whether it has a `fold`. If not, even a call on constants runs in the guest.
+    can_fold: ClassVar[bool] = True
 
     def __init_subclass__(cls, name: str = "") -> None:
         if name:

@@ -20,6 +20,15 @@ class Weight:
     shape: tuple[int, ...]
     dtype: str
     load: Callable[[], Array]
+    # The operator that made it of other constants, if any.
+    step: str = ""
+    # Where that only reordered another weight's axes: which weight, and how.
+    permuted: "Weight | None" = None
+    axes: tuple[int, ...] = ()
+
+    @property
+    def plain_name(self) -> str:
+        return ".".join(filter(None, [self.name.partition("#")[0], self.step]))
 
     @property
     def size(self) -> int:

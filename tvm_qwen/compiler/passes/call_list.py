@@ -31,6 +31,10 @@ class CallList:
     state_bytes: int
     workspace_bytes: int
 
+    @property
+    def legalized_operators(self) -> tuple[str, ...]:
+        return tuple(sorted({kernel.stands_for for kernel in self.kernels} - {""}))
+
 
 def flatten(functions: Sequence[Function], context: Context) -> CallList:
     library = KernelLibrary(context)

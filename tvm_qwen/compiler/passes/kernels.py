@@ -12,13 +12,16 @@ from tvm_qwen.compiler.ir.function import Function, Var
 from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
 from tvm_qwen.compiler.ir.kernel import Operand, block, literal, parameter, store
 from tvm_qwen.compiler.ir.operator import Kind
+from tvm_qwen.compiler.ir.ops.generic import TirCall
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.fuse import Group
+from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
 from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
 from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.system.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,8 @@ class Kernel:
     plan: MatmulPlan | RowPlan | None = None
     # For a kernel that makes several passes over each of its rows.
     row_shape: RowShape | None = None
+    # The Relax operator that TVM's LegalizeOps wrote it for, if any.
+    stands_for: str = ""
 
     @property
     def recorded(self) -> bool:
@@ -60,14 +65,27 @@ class KernelLibrary:
 
     def _make(self, function: Function, group: Group) -> Kernel:
         name = f"{_label(function, group)}_{len(self._kernels)}"
-        tensor_ir, definition = _tensor_ir(function, group, name), _relax(function, group)
         operator, arguments = function.nodes[group.lead] if group.members else (None, ())
+        definition = _relax(function, group)
+        attributes: dict[str, object] = {
+            "operator": operator.label if operator else "copy",
+            "max_rows": function.max_rows,
+        }
+        if isinstance(operator, TirCall):
+            given = operator.kernel(name, arguments).with_attrs(attributes)
+            try:
+                lowered = with_runtime_maths(self._scheduled(given))
+            except ValueError as error:
+                raise InputError(f"{function.origins[group.lead]}: {error}") from None
+            return Kernel(name, lowered, definition, (), False, stands_for=operator.stands_for)
+
+        tensor_ir = _tensor_ir(function, group, name).with_attrs(attributes)
         tiles, in_place = (operator.tiles, operator.in_place) if operator else ((), False)
         if operator and operator.kind is Kind.OPAQUE:
             return Kernel(name, tensor_ir, definition, tiles, in_place)
 
         extents = at_rows(shape_of(group.lead), function.max_rows)
-        attributes: dict[str, object] = {"extents": extents}
+        attributes = {"extents": extents}
         plan: MatmulPlan | RowPlan | None = None
         row_shape = None
         if isinstance(operator, TiledMatMul):
@@ -81,15 +99,16 @@ class KernelLibrary:
             rows = math.prod(extents[:-1])
             width = math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows
             row_shape = RowShape(operator.label, rows, max(width, 1))
-            given = self._context.plans.get(function.name)
-            plan = given if isinstance(given, RowPlan) else self._context.chooser.rows(row_shape)
+            if not isinstance(plan := self._context.plans.get(function.name), RowPlan):
+                plan = self._context.chooser.rows(row_shape)
             attributes["rows_per_task"] = plan.rows_per_task
         scheduled = self._scheduled(tensor_ir.with_attrs(attributes))
         return Kernel(name, scheduled, definition, tiles, in_place, plan, row_shape)
 
     def _scheduled(self, function: Expr) -> Expr:
         schedules = (rule(function, self._context.target) for rule in self._context.rules)
-        return next(sch for sch in schedules if sch is not None).mod["main"]
+        chosen = next((sch for sch in schedules if sch is not None), None)
+        return function if chosen is None else chosen.mod["main"]
 
 
 def _structure(function: Function, group: Group) -> Hashable:

@@ -12,7 +12,7 @@ from tvm_qwen.compiler.frontend.onnx.limits import check_constants, check_shape
 from tvm_qwen.compiler.ir.function import Var
 from tvm_qwen.compiler.ir.graph import Graph, dtype_of, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
-from tvm_qwen.compiler.ir.ops.elementwise import AND, LESS, WHERE, Cast
+from tvm_qwen.compiler.ir.ops.elementwise import AND, LESS, WHERE
 from tvm_qwen.compiler.ir.ops.indexing import CheckIndex, Concat
 from tvm_qwen.compiler.ir.ops.views import Slice
 from tvm_qwen.compiler.ir.weight import Weight
@@ -129,9 +129,6 @@ class Builder(Graph):
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Var:
         return self.broadcast(self.constant(value, dtype), tuple(shape))
 
-    def cast(self, x: Var, dtype: str) -> Var:
-        return x if dtype_of(x) == dtype else self.apply(Cast(dtype), x)
-
     def within(self, indices: Var, extent: int) -> Var:
         """Indices that stop the run outside [0, extent): none counts from the end."""
         indices = self.cast(indices, "int64")
@@ -186,12 +183,4 @@ class Builder(Graph):
         return self.reshape(spread, (*before, extent * times, *after))
 
     def along(self, x: Var, axes: Sequence[int], work: Callable[[Var], Var]) -> Var:
-        """Gives `work` the `axes` of x as one last axis, which it may keep or reduce to one."""
-        shape = shape_of(x)
-        axes = sorted(distinct_axes(axes, len(shape)))
-        others = [axis for axis in range(len(shape)) if axis not in axes]
-        outer, inner = [shape[axis] for axis in others], [shape[axis] for axis in axes]
-        rows = work(self.reshape(self.permute(x, others + axes), [*outer, math.prod(inner)]))
-        if shape_of(rows)[-1] != math.prod(inner):
-            inner = [1] * len(inner)
-        return self.permute(self.reshape(rows, outer + inner), np.argsort(others + axes).tolist())
+        return super().along(x, distinct_axes(axes, rank_of(x)), work)

@@ -1,0 +1,259 @@
+"""Relax's operators in terms of ours.
+
+A converter gets the call, for its attributes and its type, and the values of its arguments. It
+raises ValueError for a call that we have no lowering for, which then goes through TVM's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from tvm import tirx
+
+from tvm_qwen.compiler.ir.function import Node, Var
+from tvm_qwen.compiler.ir.graph import Graph, dtype_of, shape_of
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops import elementwise as e
+from tvm_qwen.compiler.ir.ops import functions as f
+from tvm_qwen.compiler.ir.ops.indexing import CheckIndex, Concat, Gather, GatherElements
+from tvm_qwen.compiler.ir.ops.layers import RmsNorm, Softmax
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.ops.reductions import ArgExtreme, PrefixSum, Reduce, Reduction
+from tvm_qwen.compiler.ir.ops.scatter import Scatter
+from tvm_qwen.compiler.ir.ops.views import Slice
+from tvm_qwen.compiler.ir.shapes import TensorType
+
+# Above this, softplus(x) is x in float32.
+_SOFTPLUS_THRESHOLD = 17
+
+Converter = Callable[..., Any]
+CONVERTERS: dict[str, Converter] = {}
+
+
+class Call:
+    """What a converter may know besides its arguments."""
+
+    def __init__(self, attributes: Any, result: Any) -> None:
+        self.attributes = attributes
+        # A TensorType, or a tuple of them.
+        self.result = result
+
+    def axes(self, field: str, x: Var) -> list[int]:
+        """An attribute that holds one axis, several, or None for all."""
+        rank, given = len(shape_of(x)), getattr(self.attributes, field)
+        axes = range(rank) if given is None else given if isinstance(given, Sequence) else [given]
+        return [int(axis) % rank for axis in axes]
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys((f"relax.{name}" for name in names), converter))
+        return converter
+
+    return register
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("no lowering of ours takes it")
+
+
+@converts("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten", "wrap_param")
+def reshape(g: Graph, call: Call, x: Var, *_: Any) -> Var:
+    return g.reshape(x, call.result.shape)
+
+
+@converts("broadcast_to")
+def broadcast_to(g: Graph, call: Call, x: Var, _: Any) -> Var:
+    return g.broadcast(x, call.result.shape)
+
+
+@converts("permute_dims")
+def permute_dims(g: Graph, call: Call, x: Var) -> Var:
+    return g.permute(x, call.axes("axes", x)[:: -1 if call.attributes.axes is None else 1])
+
+
+@converts("astype")
+def astype(g: Graph, call: Call, x: Var) -> Var:
+    return g.cast(x, call.result.dtype)
+
+
+@converts("strided_slice")
+def strided_slice(g: Graph, call: Call, x: Var, *lists: Sequence[Any]) -> Var:
+    _require(all(isinstance(each, tirx.IntImm) for values in lists for each in values))
+    for axis, *bounds in zip(*([each.value for each in values] for values in lists), strict=True):
+        x = _slice(g, x, axis % len(shape_of(x)), slice(*bounds))
+    return x
+
+
+def _slice(g: Graph, x: Var, axis: int, bounds: slice) -> Var:
+    _require(isinstance(shape_of(x)[axis], int))
+    whole = range(shape_of(x)[axis])
+    part = whole[bounds]
+    return x if part == whole else g.apply(Slice(axis, part.start, len(part), part.step), x)
+
+
+@converts("split")
+def split(g: Graph, call: Call, x: Var) -> Any:
+    (axis,), is_whole = call.axes("axis", x), isinstance(call.result, TensorType)
+    ends = np.cumsum([part.shape[axis] for part in ([call.result] if is_whole else call.result)])
+    parts = [_slice(g, x, axis, slice(*bounds)) for bounds in zip([0, *ends], ends, strict=False)]
+    return parts[0] if is_whole else tuple(parts)
+
+
+@converts("concat")
+def concat(g: Graph, call: Call, parts: Sequence[Var]) -> Var:
+    _require(call.attributes.axis is not None)
+    (axis,) = call.axes("axis", parts[0])
+    filled = [part for part in parts if shape_of(part)[axis] != 0] or parts[:1]
+    return g.apply(Concat(axis), *filled) if filled[1:] else filled[0]
+
+
+@converts("take")
+def take(g: Graph, call: Call, data: Var, indices: Var) -> Var:
+    _require(call.attributes.mode == "fast" and call.attributes.axis is not None)
+    (axis,) = call.axes("axis", data)
+    return g.apply(Gather(axis), data, _unchecked(g, indices, shape_of(data)[axis]))
+
+
+@converts("gather_elements")
+def gather_elements(g: Graph, call: Call, data: Var, indices: Var) -> Var:
+    (axis,) = call.axes("axis", data)
+    return g.apply(GatherElements(axis), data, _unchecked(g, indices, shape_of(data)[axis]))
+
+
+def _unchecked(g: Graph, indices: Var, extent: int) -> Var:
+    """Our gathers check their indices themselves."""
+    if isinstance(indices, tirx.IntImm):
+        return g.constant(indices.value, "int64")
+    match g.node(indices):
+        case Node(CheckIndex(checked), [source]) if checked == extent:
+            return source
+    return indices
+
+
+@converts("scatter_nd")
+def scatter_nd(g: Graph, call: Call, data: Var, indices: Var, updates: Var) -> Var:
+    *counts, depth = shape_of(indices)
+    shape, count, how = shape_of(data), math.prod(counts), call.attributes.reduction
+    places = g.constant(0, "int64")
+    for axis in range(depth):
+        index = g.apply(
+            CheckIndex(shape[axis]), _slice(g, indices, len(counts), slice(axis, axis + 1))
+        )
+        places = g.apply(
+            e.ADD, g.apply(e.MULTIPLY, places, g.constant(shape[axis], "int64")), index
+        )
+    width = math.prod(shape[depth:])
+    operands = (
+        (data, [math.prod(shape[:depth]), width]),
+        (places, [count]),
+        (updates, [count, width]),
+    )
+    scatter = Scatter("none" if how == "update" else how)
+    return g.reshape(g.apply(scatter, *(g.reshape(*each) for each in operands)), shape)
+
+
+@converts("matmul")
+def matmul(g: Graph, call: Call, a: Var, b: Var) -> Var:
+    _require(dtype_of(a) == dtype_of(b) == "float32")
+    lhs = a if shape_of(a)[1:] else g.reshape(a, (1, *shape_of(a)))
+    rhs = b if shape_of(b)[1:] else g.reshape(b, (*shape_of(b), 1))
+    return g.reshape(g.apply(MatMul(), lhs, rhs), call.result.shape)
+
+
+@converts("nn.softmax")
+def softmax(g: Graph, call: Call, x: Var) -> Var:
+    return g.along(x, call.axes("axis", x), partial(g.apply, Softmax()))
+
+
+@converts("nn.rms_norm")
+def rms_norm(g: Graph, call: Call, x: Var, scale: Var) -> Var:
+    axes = call.axes("axes", x)
+    _require(axes == sorted(axes))
+    normed = g.along(x, axes, partial(g.apply, RmsNorm(float(call.attributes.epsilon))))
+    spread = [extent if axis in axes else 1 for axis, extent in enumerate(shape_of(x))]
+    return g.apply(e.MULTIPLY, normed, g.reshape(scale, spread[axes[0] :]))
+
+
+def _reduction(operator: Operator) -> Converter:
+    def convert(g: Graph, call: Call, x: Var) -> Var:
+        _require(operator != Reduce("mean") or dtype_of(x) == "float32")
+        reduced = g.along(x, call.axes("axis", x), partial(g.apply, operator))
+        return g.reshape(reduced, call.result.shape)
+
+    return convert
+
+
+_REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "mean", "prod": "product"}
+_EXTREMES: tuple[Literal["max", "min"], ...] = ("max", "min")
+for _name, _how in _REDUCTIONS.items():
+    converts(_name)(_reduction(Reduce(_how)))
+for _extreme in _EXTREMES:
+    converts(_extreme)(_reduction(Reduce(_extreme)))
+    converts(f"arg{_extreme}")(_reduction(ArgExtreme(_extreme)))
+
+
+@converts("cumsum")
+def cumsum(g: Graph, call: Call, x: Var) -> Var:
+    def sums(rows: Var) -> Var:
+        return g.reshape(g.apply(PrefixSum(), rows), shape_of(rows))
+
+    _require(not call.attributes.exclusive)
+    x = g.cast(x, call.result.dtype)
+    return g.reshape(g.along(x, call.axes("axis", x), sums), call.result.shape)
+
+
+@converts("zeros", "zeros_like")
+def zeros(g: Graph, call: Call, _: Any) -> Var:
+    return g.broadcast(g.constant(0, call.result.dtype), call.result.shape)
+
+
+@converts("ones", "ones_like")
+def ones(g: Graph, call: Call, _: Any) -> Var:
+    return g.broadcast(g.constant(1, call.result.dtype), call.result.shape)
+
+
+@converts("full", "full_like")
+def full(g: Graph, call: Call, _: Any, value: Var) -> Var:
+    return g.broadcast(g.cast(value, call.result.dtype), call.result.shape)
+
+
+@converts("nn.softplus")
+def softplus(g: Graph, call: Call, x: Var) -> Var:
+    _require(call.attributes.beta == 1 and call.attributes.threshold >= _SOFTPLUS_THRESHOLD)
+    return g.apply(f.SOFTPLUS, x)
+
+
+def _like(g: Graph, value: float, x: Var) -> Var:
+    return g.constant(value, dtype_of(x))
+
+
+def _logical(operator: Operator) -> Converter:
+    return lambda g, *xs: g.apply(operator, *(g.cast(x, "bool") for x in xs))
+
+
+def _negated(g: Graph, x: Var) -> Var:
+    return g.apply(e.EQUAL, x, _like(g, 0, x))
+
+
+# Those that need neither attributes nor a type. Relax's other elementwise names are ours as well.
+_FORMULAS: dict[str, Converter] = {
+    "nn.gelu": lambda g, x: g.apply(f.GELU, x),
+    "nn.gelu_tanh": lambda g, x: g.apply(f.GELU_TANH, x),
+    "nn.relu": lambda g, x: g.apply(e.MAXIMUM, x, _like(g, 0, x)),
+    "nn.silu": lambda g, x: g.apply(e.MULTIPLY, x, g.apply(f.SIGMOID, x)),
+    "rsqrt": lambda g, x: g.apply(e.DIVIDE, _like(g, 1, x), g.apply(f.SQRT, x)),
+    "square": lambda g, x: g.apply(e.MULTIPLY, x, x),
+    "greater": lambda g, a, b: g.apply(e.LESS, b, a),
+    "greater_equal": lambda g, a, b: g.apply(e.LESS_EQUAL, b, a),
+    "not_equal": lambda g, a, b: _negated(g, g.apply(e.EQUAL, a, b)),
+    "logical_not": _negated,
+    "logical_and": _logical(e.AND),
+    "logical_or": _logical(e.OR),
+    "logical_xor": _logical(e.XOR),
+}
+for _name, _formula in _FORMULAS.items():
+    converts(_name)(lambda g, _, *operands, formula=_formula: formula(g, *operands))

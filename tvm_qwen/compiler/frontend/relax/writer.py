@@ -1,0 +1,176 @@
+"""Entries as a well-formed module, in Relax's own operators wherever it has one."""
+
+import itertools
+from collections.abc import Container, Sequence
+
+import numpy as np
+from tvm import ir, relax
+from tvm.relax import op
+
+from tvm_qwen.compiler.frontend.relax.model import (
+    FORWARD,
+    MAIN,
+    NUM_INPUT,
+    OUTPUT_NAMES,
+    UPPER_BOUNDS,
+    RelaxModel,
+)
+from tvm_qwen.compiler.ir.function import Function, Label, Node, Origin, Var
+from tvm_qwen.compiler.ir.graph import shape_of
+from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops import functions
+from tvm_qwen.compiler.ir.ops.elementwise import MULTIPLY
+from tvm_qwen.compiler.ir.ops.generic import TirCall
+from tvm_qwen.compiler.ir.ops.indexing import CheckIndex, Concat, Gather, GatherElements
+from tvm_qwen.compiler.ir.ops.layers import RmsNorm, Softmax
+from tvm_qwen.compiler.ir.ops.matmul import MatMul
+from tvm_qwen.compiler.ir.ops.reductions import ArgExtreme, PrefixSum, Reduce
+from tvm_qwen.compiler.ir.ops.scatter import Scatter
+from tvm_qwen.compiler.ir.ops.views import Slice
+from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType
+from tvm_qwen.compiler.ir.weight import Weight
+
+_REDUCTIONS = {"sum": op.sum, "mean": op.mean, "product": op.prod, "max": op.max, "min": op.min}
+_ACTIVATIONS = {
+    functions.GELU: op.nn.gelu,
+    functions.GELU_TANH: op.nn.gelu_tanh,
+    functions.SOFTPLUS: op.nn.softplus,
+}
+
+
+def write_module(entries: Sequence[Function]) -> RelaxModel:
+    model, builder = RelaxModel(None), relax.BlockBuilder()
+    taken = {name for entry in entries for name in entry.inputs}
+    weight_names: dict[str, str] = {}
+    sources: dict[tuple[str, str], tuple[Origin, Label | None]] = {}
+
+    def public_name(weight: Weight) -> str:
+        if weight.name not in weight_names:
+            name = weight_names[weight.name] = _unique(weight.plain_name, taken)
+            taken.add(name)
+            model.weights.lazy[name] = weight
+        return weight_names[weight.name]
+
+    for entry in entries:
+        name = MAIN if entry.name == FORWARD else entry.name
+        stored = {var: weight.permuted or weight for var, weight in entry.weights.items()}
+        names = {w.name: public_name(w) for w in stored.values() if w.size > 1}
+        writer = _Writer(builder, entry, names)
+        builder.add_func(writer.function().with_attr("global_symbol", name), name)
+        sources |= {(name, var): source for var, source in writer.sources.items()}
+    model.module, model.sources = builder.get(), sources
+    return model
+
+
+class _Writer:
+    def __init__(self, builder: Expr, entry: Function, weight_names: dict[str, str]) -> None:
+        self._builder, self._entry, self._weight_names = builder, entry, weight_names
+        self._values = {var: relax.Var(name, var.ty) for name, var in entry.inputs.items()}
+        self._parameters = dict(zip(entry.inputs, self._values.values(), strict=True))
+        self._bindings: list[Expr] = []
+        self._taken = {*entry.inputs, *weight_names.values()}
+        self.sources: dict[str, tuple[Origin, Label | None]] = {}
+
+    def function(self) -> Expr:
+        entry = self._entry
+        for var, node in entry.nodes.items():
+            if not self._is_scaled_norm(var):
+                label, origin = entry.names.get(var), entry.origins[var]
+                hint = label.name if label else origin.node or node.operator.label
+                value = self._values[var] = self._bind(self._call(var, node), hint)
+                self.sources[str(value.name)] = origin, label
+        results = [self._value(var) for var in entry.outputs.values()]
+        result = self._builder.normalize(relax.Tuple(results) if results[1:] else results[0])
+        output = relax.Var(_unique("output", self._taken), result.ty)
+        block = relax.DataflowBlock([*self._bindings, relax.VarBinding(output, result)])
+        attributes = {NUM_INPUT: len(entry.inputs), OUTPUT_NAMES: list(entry.outputs)}
+        if any(not isinstance(d, int) for v in entry.inputs.values() for d in shape_of(v)):
+            attributes[UPPER_BOUNDS] = {ROWS.name: entry.max_rows}
+        body = self._builder.normalize(relax.SeqExpr([block], output))
+        function = relax.Function(list(self._parameters.values()), body, output.ty)
+        # Each function must have a row count of its own.
+        return relax.utils.copy_with_new_vars(function.with_attrs(attributes))
+
+    def _bind(self, call: Expr, hint: str) -> Var:
+        call, name = self._builder.normalize(call), _unique(hint, self._taken)
+        self._taken.add(name)
+        self._bindings.append(relax.VarBinding(relax.DataflowVar(name, call.ty), call))
+        return self._bindings[-1].var
+
+    def _value(self, var: Var) -> Expr:
+        if var not in self._values:
+            self._values[var] = self._weight(self._entry.weights[var])
+        return self._values[var]
+
+    def _weight(self, weight: Weight) -> Expr:
+        """Scalars are written out, and a transposed weight is shown as its file has it."""
+        if weight.size <= 1:
+            return relax.const(weight.load(), weight.dtype)
+        stored = weight.permuted or weight
+        name = self._weight_names[stored.name]
+        ty = TensorType(stored.shape, stored.dtype).to_relax()
+        parameter = self._parameters.setdefault(name, relax.Var(name, ty))
+        if stored is weight:
+            return parameter
+        return self._bind(op.permute_dims(parameter, weight.axes), f"{name}.transposed")
+
+    def _is_scaled_norm(self, var: Var) -> bool:
+        """Whether the one reader of an RmsNorm scales it, as Relax's own operator does."""
+        entry = self._entry
+        match entry.nodes.get(var), [entry.nodes[reader] for reader in entry.readers[var]]:
+            case Node(RmsNorm()), [Node(operator, [first, scale])] if operator is MULTIPLY:
+                is_vector = scale in entry.weights and shape_of(scale) == shape_of(var)[-1:]
+                return first.same_as(var) and is_vector and var not in set(entry.outputs.values())
+        return False
+
+    def _call(self, var: Var, node: Node) -> Expr:
+        if node.arguments and self._is_scaled_norm(node.arguments[0]):
+            norm = self._entry.nodes[node.arguments[0]]
+            node = Node(norm.operator, (*norm.arguments, node.arguments[1]))
+        return self._standard(node.operator, list(map(self._value, node.arguments)), var)
+
+    def _standard(self, operator: Operator, operands: list[Expr], result: Var) -> Expr:
+        match operator, operands:
+            case MatMul("general"), _:
+                return op.matmul(*operands)
+            case Softmax(), [x]:
+                return op.nn.softmax(x)
+            case RmsNorm(epsilon), [x, *scale]:
+                scale = scale or [relax.const(np.ones(shape_of(x)[-1], np.float32))]
+                return op.nn.rms_norm(x, scale[0], -1, epsilon)
+            case Gather(axis), [data, indices]:
+                return op.take(data, self._checked(indices, shape_of(data)[axis]), axis)
+            case GatherElements(axis), [data, indices]:
+                return op.gather_elements(data, self._checked(indices, shape_of(data)[axis]), axis)
+            case Scatter(how), [data, places, updates]:
+                places = self._bind(op.expand_dims(places, 1), "places")
+                return op.scatter_nd(data, places, updates, "update" if how == "none" else how)
+            case Concat(axis), _:
+                return op.concat(operands, axis)
+            case Slice(axis, start, count, step), [x]:
+                # An end of -1 would count from the other side.
+                end = end if (end := start + count * step) >= 0 else -shape_of(x)[axis] - 1
+                return op.strided_slice(x, [axis], [start], [end], [step])
+            case Reduce(how), [x] if how in _REDUCTIONS:
+                return _REDUCTIONS[how](x, -1, keepdims=True)
+            case ArgExtreme(how), [x]:
+                return (op.argmax if how == "max" else op.argmin)(x, -1, keepdims=True)
+            case PrefixSum(), [x]:
+                return op.expand_dims(self._bind(op.cumsum(x, -1), "sums"), -1)
+            case TirCall(), _:
+                function = self._builder.add_func(operator.function, operator.label)
+                return relax.call_tir(function, operands, result.ty)
+            case _ if operator in _ACTIVATIONS:
+                return _ACTIVATIONS[operator](*operands)
+        call = operator.to_relax(operands, TensorType.of(result))
+        return ir.Call(call.op, call.args, attrs=call.attrs)
+
+    def _checked(self, indices: Expr, extent: int) -> Expr:
+        """Relax's own operators neither check an index nor count a negative one from the end."""
+        check = CheckIndex(extent)
+        return self._bind(check.to_relax([indices], check.type(TensorType.of(indices))), "indices")
+
+
+def _unique(name: str, taken: Container[str]) -> str:
+    names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+    return next(each for each in names if each not in taken)
