@@ -17,7 +17,7 @@ import msgspec
 
 from tvm_qwen.compiler.options import MAX_TILE
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.schema import SchemaError, Table, decode, json_object, require
 from tvm_qwen.system.whole_file import is_descriptor, whole_file
@@ -97,14 +97,12 @@ def _short(value: float) -> float:
 
 def read_records(path: Path, progress: Progress) -> list[Record]:
     """The records of a file, with a note for each line that cannot be used."""
-    try:
+    with os_errors(f"cannot read the tuning records {path}"):
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a file of tuning records")
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is too large to be a file of tuning records")
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the tuning records {path}: {error.strerror}") from None
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path} is in UTF-16; save it as UTF-8 to use it as tuning records")
     text = content.removeprefix(codecs.BOM_UTF8)
@@ -167,29 +165,20 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         with whole_file(path) as stream:
             stream.writelines(record.encode() for record in records)
         return
-    try:
+    with os_errors(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b", buffering=0)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    try:
-        with file:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                filelock.lock_descriptor(file.fileno())
-            _append(file, memoryview(b"".join(record.encode() for record in records)))
-    except OSError as error:
-        raise TvmQwenError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _append(file: BinaryIO, data: memoryview) -> None:
-    end = _mend_last_line(file)
-    try:
-        while data:
-            data = data[file.write(data) :]
-        os.fsync(file.fileno())
-    except OSError:
-        file.truncate(end)
-        raise
+    with os_errors(f"cannot write {path}", TvmQwenError), file:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            filelock.lock_descriptor(file.fileno())
+        end, data = _mend_last_line(file), b"".join(record.encode() for record in records)
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(end)
+            raise
 
 
 def _mend_last_line(file: BinaryIO) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import InputError, reading
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.schema import SchemaError, decode, json_object, require
 from tvm_qwen.system.text import decode_text
@@ -35,9 +35,8 @@ class _Line(msgspec.Struct):
 def read_prompts(path: str | os.PathLike[str], progress: Progress = SILENT) -> list[Prompt]:
     """One prompt for each line that is not blank, named by its line."""
     try:
-        text = decode_text(Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        with reading(path):
+            text = decode_text(Path(path).read_bytes())
     except UnicodeDecodeError as error:
         number = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None

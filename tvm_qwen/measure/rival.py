@@ -11,7 +11,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Call, Entry, Tensor
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import MatmulShape, RowShape
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -26,11 +26,8 @@ _MAX_SOURCE_BYTES = 16 << 20
 
 
 def read_source(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_SOURCE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"--against {path}: {error.strerror}") from None
+    with os_errors(f"--against {path}"), path.open("rb") as file:
+        content = file.read(_MAX_SOURCE_BYTES + 1)
     if len(content) > _MAX_SOURCE_BYTES:
         raise InputError(f"--against {path}: it is too large to be a C file")
     return decode_text(content, errors="replace")

@@ -9,7 +9,7 @@ from pathlib import Path
 from tvm_qwen.package.checksum import Checksum, checksum
 from tvm_qwen.package.metadata import JSON, METADATA, Metadata, NewerFormatError, parse
 from tvm_qwen.package.program import Program
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import InputError, reading
 from tvm_qwen.system.schema import SchemaError
 from tvm_qwen.target.board import BoardSpec
 from tvm_qwen.target.memory_map import MemoryMap
@@ -29,12 +29,10 @@ class Package:
     def open(cls, path: str | os.PathLike[str]) -> "Package":
         """Reads the metadata, and checks every file against it."""
         folder = Path(path)
-        try:
+        with reading(folder):
             metadata = read_metadata(folder)
             for name, expected in metadata.files.items():
                 _verify(folder, name, expected)
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename or folder}: {error.strerror}") from None
         return cls(folder, metadata)
 
     def read_file(self, name: str) -> bytes | None:

@@ -13,7 +13,7 @@ import filelock
 
 from tvm_qwen.package.carry_over import carry_over, copy_attributes
 from tvm_qwen.package.metadata import FORMAT, IMAGE, METADATA, WEIGHTS
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.whole_file import check_may_change
 
 _STAGE_PREFIX = ".tvm-qwen-partial-"
@@ -31,7 +31,7 @@ def check_vacant(output: Path) -> None:
 
 
 def _check(output: Path, is_replaceable: Callable[[Path], bool], otherwise: str) -> None:
-    try:
+    with os_errors(f"cannot write {output}"):
         target = Path(os.path.realpath(output))
         if os.path.lexists(target) and not (_is_empty_folder(target) or is_replaceable(target)):
             raise InputError(
@@ -41,8 +41,6 @@ def _check(output: Path, is_replaceable: Callable[[Path], bool], otherwise: str)
         if Path.cwd().is_relative_to(target):
             raise InputError(f"{output} holds the current folder; choose another -o, or leave it")
         check_may_change(output, target)
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
 
 
 @contextlib.contextmanager
@@ -50,7 +48,7 @@ def staged(output: Path, check: Callable[[Path], None] = check_destination) -> I
     """Gives an empty folder that becomes `output` if the block succeeds, and vanishes if not."""
     check(output)
     target = Path(os.path.realpath(output))
-    try:
+    with os_errors(f"cannot write {output}", TvmQwenError):
         target.parent.mkdir(parents=True, exist_ok=True)
         with _stage(target.parent) as stage:
             folder = stage / "new"
@@ -58,8 +56,6 @@ def staged(output: Path, check: Callable[[Path], None] = check_destination) -> I
             yield folder
             check(output)
             _publish(folder, target)
-    except OSError as error:
-        raise TvmQwenError(f"cannot write {output}: {error.strerror or error}") from None
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -16,7 +16,7 @@ from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows, region_sizes
 from tvm_qwen.reports.page import Page, Tone
 from tvm_qwen.runner.qemu import qemu_version_text
 from tvm_qwen.system.arrays import Array
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import os_errors
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.text import counted, duration_text, size_text, strict_json
 from tvm_qwen.system.versions import library_versions
@@ -33,10 +33,8 @@ _TONES: dict[str, Tone] = {"PASS": "good", "FAIL": "bad", "PARTIAL": "unsure"}
 def withdraw(folder: Path) -> None:
     """Removes an older report, so that a run which ends early cannot leave its PASS behind."""
     for name in (JSON_FILE, HTML_FILE, MARKDOWN_FILE):
-        try:
+        with os_errors(f"cannot write {folder / name}"):
             (folder / name).unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot write {folder / name}: {error.strerror}") from None
         check_writable(folder / name)
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from tvm_qwen.runner.faults import GuestError
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.process import supervised
 
 PROGRAM = "qemu-system-riscv64"
@@ -52,7 +52,5 @@ def channel_arguments(serial: int, memory: int, gdb: int | None) -> list[str]:
 
 def qemu_version_text(qemu: str | os.PathLike[str] | None) -> str:
     program = find_qemu(qemu)
-    try:
+    with os_errors(f"cannot run {program}", TvmQwenError):
         return ".".join(map(str, qemu_version(program))) or "unknown"
-    except OSError as error:
-        raise TvmQwenError(f"cannot run {program}: {error.strerror}") from None

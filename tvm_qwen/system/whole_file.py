@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 
 _MAX_LINKS = 40
 
 
 def check_writable(path: Path) -> None:
     """Refuses, before any long work, a place that `whole_file` could not write."""
-    try:
+    with os_errors(f"cannot write {path}"):
         own = _own_descriptor(path)
         if own is not None and fcntl.fcntl(own, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
             raise InputError(f"cannot write {path}: it is open only for reading")
@@ -28,8 +28,6 @@ def check_writable(path: Path) -> None:
         if target.is_dir():
             raise InputError(f"cannot write {path}: it is a folder; give a file's name")
         check_may_change(path, target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def check_may_change(path: Path, target: Path) -> None:

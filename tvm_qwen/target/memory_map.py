@@ -86,7 +86,8 @@ def plan_memory(
     """Places the weights and then the arenas, clear of QEMU's device tree if QEMU may run them."""
     ram = board.spec.ram
     harts = board.resolve_harts(harts)
-    sizes = (weight_sizes, io_bytes, state_bytes, workspace_bytes, kernel_stack_bytes)
+    arena_bytes = {"io": io_bytes, "state": state_bytes, "workspace": workspace_bytes}
+    sizes = (weight_sizes, arena_bytes, kernel_stack_bytes)
     if board.spec.qemu:
         holes = (*ram.holes, *(t for t in fixed_trees(ram.base) if t.address >= ram.image.end))
         roomy = _lay_out(msgspec.structs.replace(ram, holes=holes), harts, *sizes)
@@ -116,13 +117,7 @@ def _clear_of_device_trees(plan: MemoryMap, max_bytes: int) -> MemoryMap | None:
 
 
 def _lay_out(
-    ram: Ram,
-    harts: int,
-    weight_sizes: Sequence[int],
-    io_bytes: int,
-    state_bytes: int,
-    workspace_bytes: int,
-    kernel_stack_bytes: int,
+    ram: Ram, harts: int, weight_sizes: Sequence[int], sizes: dict[str, int], kernel_stack: int
 ) -> MemoryMap:
     space = _FreeSpace(ram.image.end, ram.holes)
 
@@ -136,14 +131,12 @@ def _lay_out(
         # A spare page follows each, so that a sanitizer can tell an overrun from a neighbour.
         return Region(space.take(int(size) + PAGE_BYTES, PAGE_BYTES).address, int(size))
 
-    stack_bytes = _round_up(_RUNTIME_STACK_BYTES + kernel_stack_bytes, PAGE_BYTES)
+    stack_bytes = _round_up(_RUNTIME_STACK_BYTES + kernel_stack, PAGE_BYTES)
     guard_bytes = max(_GUARD_BYTES, stack_bytes)
     arenas = {
         "monitor": arena(_MONITOR_BYTES),
         "stacks": arena(harts * (guard_bytes + stack_bytes)),
-        "io": arena(io_bytes),
-        "state": arena(state_bytes),
-        "workspace": arena(workspace_bytes),
+        **{name: arena(size) for name, size in sizes.items()},
     }
     used = max(region.end for region in arenas.values()) + PAGE_BYTES - ram.base
     ram_bytes = _round_up(used, ram.tail_bytes or PAGE_BYTES) + ram.tail_bytes

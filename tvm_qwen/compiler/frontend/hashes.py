@@ -1,13 +1,11 @@
 """Says whether a model, or any other file that a compile reads, is the same as before."""
 
-import contextlib
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from tvm_qwen.package.checksum import checksum, remembered
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import reading
 from tvm_qwen.system.progress import SILENT, Progress
 
 # Below this size, hashing a file again costs less than remembering its hash.
@@ -24,7 +22,7 @@ def model_hashes(model: Path, progress: Progress = SILENT) -> dict[str, str]:
 
 def model_files(model: Path) -> dict[str, Path]:
     """An ONNX file and then its data, or all that may be part of a checkpoint."""
-    with _reading(model):
+    with reading(model):
         if model.is_dir():
             paths = (p for p in sorted(model.iterdir()) if p.suffix in _CHECKPOINT_SUFFIXES)
             return {path.name: path for path in paths if path.is_file()} | _shards(model)
@@ -44,7 +42,7 @@ def tree_files(root: Path) -> dict[str, Path]:
 
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes with any write, even one that is undone, and when another file takes the name."""
-    with _reading(path):
+    with reading(path):
         return (*_identity(path.lstat()), *_identity(path.stat()))
 
 
@@ -57,7 +55,7 @@ def content_hash(path: Path, progress: Progress = SILENT) -> str:
         progress.advance("Hashing", 1, 1)
         return found
 
-    with _reading(path):
+    with reading(path):
         status = path.stat()
         if status.st_size < _REMEMBER_FROM_BYTES:
             return checksum(path).xxh3_128
@@ -78,11 +76,3 @@ def _shards(checkpoint: Path) -> dict[str, Path]:
         return {}
     paths = {name: checkpoint / name for name in shard_names(checkpoint / INDEX_FILE)}
     return {name: path for name, path in paths.items() if path.is_file()}
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import InputError, os_errors
 from tvm_qwen.system.progress import SILENT, Progress
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -15,12 +15,10 @@ def resolve(model: str | Path, progress: Progress = SILENT) -> Path:
     if model == "":  # which Path would read as the current folder
         raise InputError(f"The model's name is empty. Give {_WHAT_A_MODEL_IS}.")
     path = Path(model)
-    try:
+    with os_errors(f"Cannot read {path}"):
         if path.is_dir():
             return _model_in(path)
         exists = path.is_file()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
     if exists and _is_onnx(path):
         return path

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import InputError, os_errors
 from tvm_qwen.system.schema import SchemaError, json_object
 from tvm_qwen.system.text import decode_text
 
@@ -23,15 +23,13 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def check_readable(path: Path, max_bytes: int | None = None) -> None:
     """Refuses what is absent, not a regular file, too large, or a stand-in for the real file."""
-    try:
+    with os_errors(f"Cannot read {path}"):
         if not path.is_file():
             raise InputError(f"{path} is missing. Download the checkpoint again.")
         if max_bytes is not None and path.stat().st_size > max_bytes:
             raise InputError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if start == _LFS_POINTER:
         raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
 
