@@ -12,6 +12,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import read_records
 from tvm_qwen.schedules.choices import Chooser, Overridden
 from tvm_qwen.system.progress import SILENT
+from tvm_qwen.target.target import Target
 from tvm_qwen.tuning.trials import TrialSetup, time_candidates
 
 _ROWS, _DEPTH, _COLUMNS = 90, 768, 1200
@@ -34,7 +35,7 @@ def tuning(h: Harness) -> None:
         h.figure(f"{_TRIALS} trials of {tuner}", seconds, "s", at_most=180, note=note)
 
     shapes = found["xgb"].shapes
-    narrow = tuple(Overridden(Chooser(), (1, 4), original=False).matmuls(shapes))
+    narrow = tuple(Overridden(Chooser(Target.of()), (1, 4), original=False).matmuls(shapes))
     batch = [narrow, *(record.plans for record in found.values())]
     outcomes = time_candidates(
         TrialSetup(CompileOptions(harts=1)), shapes, batch, _ROUNDS, hopeless=math.inf

@@ -24,6 +24,9 @@ static void check_bundle(const uint8_t *weights) {
   }
 }
 
+/* For an image that calls no tile of its board. */
+__attribute__((weak)) void tq_check_board_tiles(void) {}
+
 _Noreturn void tq_boot(uint32_t hart) {
   if (hart != 0) tq_work(hart);
 
@@ -44,6 +47,7 @@ _Noreturn void tq_boot(uint32_t hart) {
       .workspace = ram + tq_config.workspace.offset,
   };
   check_bundle(tq_arenas.weights);
+  tq_check_board_tiles();
   tq_gather_harts();
   tq_board_power_off(tq_main());
 }

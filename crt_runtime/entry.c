@@ -25,6 +25,15 @@ void tq_run_entry(uint32_t entry, int64_t rows, void (*after_call)(uint32_t call
   observer = NULL;
 }
 
+char tq_explanation[TQ_EXPLANATION_BYTES];
+
+void tq_explain(const char *more) {
+  char *end = tq_explanation;
+  while (end < tq_explanation + TQ_EXPLANATION_BYTES - 1 && *end) end++;
+  while (*more && end < tq_explanation + TQ_EXPLANATION_BYTES - 1) *end++ = *more++;
+  *end = 0;
+}
+
 _Noreturn void tq_raise(struct tq_fault_report report) {
   static atomic_uint raised;
   if (atomic_exchange(&raised, 1)) tq_board_park();

@@ -24,6 +24,10 @@ int tq_main(void) {
 }
 
 _Noreturn void tq_on_fault(const struct tq_fault_report *report) {
-  tq_send(TQ_FRAME_FAULT, report, sizeof *report);
+  static uint8_t payload[sizeof *report + TQ_EXPLANATION_BYTES];
+  __builtin_memcpy(payload, report, sizeof *report);
+  uint16_t length = sizeof *report;
+  for (const char *at = tq_explanation; *at; at++) payload[length++] = (uint8_t)*at;
+  tq_send(TQ_FRAME_FAULT, payload, length);
   tq_board_park();
 }

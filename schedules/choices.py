@@ -5,11 +5,17 @@ No choice changes a bit of any result.
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from tvm_qwen.schedules.tiles.tile import Product
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import WeightFormat
+from tvm_qwen.schedules.tiles.registry import tile_sizes
+from tvm_qwen.schedules.tiles.tile import TileShape
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.target.target import Target
 
-Numerics = Literal["fixed", "fp32", "fp32-seq", "int8"]
+# A name in FORMATS.
+Numerics = str
 # Raised when a mode comes to round differently, so that `validate` can follow an older package.
 # Version 1 balanced `int8` weights as it does `fixed` ones.
 NUMERICS_VERSION = 2
@@ -18,8 +24,6 @@ NUMERICS_VERSION = 2
 TASK_MACS = 1 << 18
 TASK_ELEMENTS = 1 << 12
 _ROW_BLOCK = 64
-# From here on, padding to a wider tile costs less than the tile gains.
-_WIDE_COLUMNS = 512
 
 
 class MatmulShape(NamedTuple):
@@ -37,8 +41,12 @@ class MatmulShape(NamedTuple):
         return self.batch * self.rows * self.columns * self.depth
 
     @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.numerics]
+
+    @property
     def is_float(self) -> bool:
-        return self.numerics in ("fp32", "fp32-seq")
+        return self.format.is_float
 
 
 class MatmulPlan(NamedTuple):
@@ -53,10 +61,11 @@ class MatmulPlan(NamedTuple):
     winograd: bool = True
     recorded: bool = False
 
-    def product(self, numerics: Numerics) -> Product:
-        if numerics == "fixed":
-            return Product.WINOGRAD if self.winograd else Product.INTEGER
-        return {"fp32": Product.FMA, "fp32-seq": Product.SEQUENTIAL, "int8": Product.INT8}[numerics]
+    def tile(self, numerics: Numerics) -> TileShape:
+        format = FORMATS[numerics]
+        if self.winograd and format.winograd:
+            format = format.winograd
+        return TileShape(format, self.tile_rows, self.tile_columns, self.panel)
 
 
 class RowShape(NamedTuple):
@@ -72,21 +81,26 @@ class RowPlan(NamedTuple):
     recorded: bool = False
 
 
-def default_tile(shape: MatmulShape) -> tuple[int, int]:
-    if shape.is_float:
-        return (1, 16) if shape.rows == 1 else (min(shape.rows, 4), 4)
-    if shape.numerics == "int8":
-        return min(shape.rows, 2), 32 if shape.columns >= _WIDE_COLUMNS else 16
-    if shape.rows <= 2:
-        return shape.rows, 16
-    return (min(shape.rows, 4), 8)
-
-
-def attention_tile(product: Product, queries_per_key: int) -> tuple[int, int]:
+def attention_tile(
+    target: Target, format: WeightFormat, queries_per_key: int, tokens: int
+) -> tuple[int, int]:
     """The tile of paged attention, whose rows are query heads that share their keys."""
+    if sizes := tile_sizes(target, format):
+        return _cheapest(sizes, queries_per_key, tokens)
     rows = max(n for n in range(1, 6) if queries_per_key % n == 0)
     columns = 16 if rows <= 2 else 8
-    return rows, columns // 2 if product.is_float else columns
+    return rows, columns // 2 if format.is_float else columns
+
+
+def _cheapest(sizes: Sequence[tuple[int, int]], rows: int, columns: int) -> tuple[int, int]:
+    """By the multiplies and the loads of all the tiles that cover a product."""
+
+    def cost(size: tuple[int, int]) -> int:
+        return (
+            math.ceil(rows / size[0]) * math.ceil(columns / size[1]) * (math.prod(size) + sum(size))
+        )
+
+    return min(sizes, key=cost)
 
 
 def blocked(shape: MatmulShape, tile_rows: int, tile_columns: int, panel: int) -> MatmulPlan:
@@ -100,11 +114,38 @@ def blocked(shape: MatmulShape, tile_rows: int, tile_columns: int, panel: int) -
 class Chooser:
     """The default rules. Tuning records and flags override them in subclasses."""
 
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         """Plans for all the kernels that read one right operand. They share one panel width."""
-        tiles = [default_tile(shape) for shape in shapes]
-        panel = math.lcm(*(columns for _, columns in tiles))
-        return [blocked(shape, *tile, panel) for shape, tile in zip(shapes, tiles, strict=True)]
+        tiles = [self._tile(shape) for shape in shapes]
+        return self._around(shapes, tiles, math.lcm(*(columns for _, columns in tiles)))
+
+    def allows(self, shape: MatmulShape | RowShape, plan: MatmulPlan | RowPlan) -> bool:
+        """Whether the target has a tile for a plan that was made elsewhere."""
+        if isinstance(shape, RowShape) or isinstance(plan, RowPlan):
+            return True
+        sizes, tile = tile_sizes(self.target, shape.format), plan.tile(shape.numerics)
+        if not sizes:
+            return tile.columns % shape.format.column_multiple == 0
+        return tile.format is shape.format and (tile.rows, tile.columns) in sizes
+
+    def _tile(self, shape: MatmulShape) -> tuple[int, int]:
+        if sizes := tile_sizes(self.target, shape.format):
+            return _cheapest(sizes, shape.rows, shape.columns)
+        return shape.format.default_tile(shape.rows, shape.columns)
+
+    def _around(
+        self, shapes: Sequence[MatmulShape], tiles: Sequence[tuple[int, int]], panel: int
+    ) -> list[MatmulPlan]:
+        """A tile of one size takes its format's plain product, and pads the rows that it lacks."""
+        is_sized = bool(tile_sizes(self.target, shapes[0].format))
+        plans = (
+            blocked(shape, rows if is_sized else min(rows, shape.rows), columns, panel)
+            for shape, (rows, columns) in zip(shapes, tiles, strict=True)
+        )
+        return [plan._replace(winograd=not is_sized) for plan in plans]
 
     def rows(self, shape: RowShape) -> RowPlan:
         return RowPlan(max(1, TASK_ELEMENTS // shape.width))
@@ -114,20 +155,25 @@ class Overridden(Chooser):
     """`base`, but with the user's tile, or with right operands left one row after another."""
 
     def __init__(self, base: Chooser, tile: tuple[int, int] | None, *, original: bool) -> None:
-        self._base, self._tile, self._original = base, tile, original
+        super().__init__(base.target)
+        self._base, self._given, self._original = base, tile, original
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         plans = self._base.matmuls(shapes)
-        if self._tile is None and not self._original:
+        if self._given is None and not self._original:
             return plans
-        tiles = [self._tile or (plan.tile_rows, plan.tile_columns) for plan in plans]
+        sizes = tile_sizes(self.target, shapes[0].format)
+        if self._given and sizes and tuple(self._given) not in sizes:
+            given, *own = (f"{rows}x{columns}" for rows, columns in (self._given, *sizes))
+            raise InputError(
+                f"--matmul-tile {given}: {self.target.board.name} has its own "
+                f"{shapes[0].numerics} tiles; choose from {', '.join(own)}, or leave it out"
+            )
+        tiles = [self._given or (plan.tile_rows, plan.tile_columns) for plan in plans]
         panel = math.lcm(*(columns for _, columns in tiles))
         if self._original:
             panel *= math.ceil(shapes[0].columns / panel)
-        return [
-            blocked(shape, min(rows, shape.rows), columns, panel)
-            for shape, (rows, columns) in zip(shapes, tiles, strict=True)
-        ]
+        return self._around(shapes, tiles, panel)
 
     def rows(self, shape: RowShape) -> RowPlan:
         return self._base.rows(shape)

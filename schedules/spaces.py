@@ -13,8 +13,9 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
-from tvm_qwen.schedules.tiles.riscv import assembly_tile
-from tvm_qwen.schedules.tiles.tile import Product, Tile
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.tiles.registry import is_fast, tile_sizes
+from tvm_qwen.target.target import Target
 
 PANELS = (4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
 TILES_ACROSS_PANEL = (1, 2, 3, 4)
@@ -26,7 +27,6 @@ ROWS_PER_TASK = (1, 2, 4, 8, 16, 32, 64, 128)
 
 # A record serves any number of harts, so no plan may leave sixteen of them short of tasks.
 _ENOUGH_TASKS = 32
-_FLOAT_REGISTERS = 32
 _FEATURES = 16
 
 
@@ -49,23 +49,32 @@ class Space(Protocol):
 class MatmulSpace:
     """All kernels that read one weight. The panel is decided once, since it is the weight's."""
 
-    def __init__(self, shapes: Sequence[MatmulShape]) -> None:
-        self._shapes = shapes
-        self._defaults = Chooser().matmuls(shapes)
+    def __init__(self, shapes: Sequence[MatmulShape], target: Target) -> None:
+        self._shapes, self._chooser = shapes, Chooser(target)
+        self._defaults = self._chooser.matmuls(shapes)
+        self._sizes = tile_sizes(target, shapes[0].format)
+        self._panels: Sequence[int] = PANELS
+        self._across: Sequence[int] = TILES_ACROSS_PANEL
+        self._winograd = [1, 0] if shapes[0].format.winograd else [1]
+        if self._sizes:
+            widths = [columns for _, columns in self._sizes]
+            self._panels = sorted({math.lcm(*widths), *(n * k for n in widths for k in (1, 2))})
+            self._across = sorted({p // n for p in self._panels for n in widths if p % n == 0})
+            self._winograd = [0]
 
     def workload(self) -> Any:
         return _loop_nests([(s.batch, s.rows, s.columns, s.depth) for s in self._shapes])
 
     def schedule(self, sch: s_tir.Schedule, plans: Sequence[MatmulPlan] | None = None) -> None:
-        panel = _sample(sch, PANELS, plans[0].panel if plans else None)
+        panel = _sample(sch, self._panels, plans[0].panel if plans else None)
         for n, shape in enumerate(self._shapes):
             options = (
-                [rows for rows in TILE_ROWS if rows <= shape.rows],
-                TILES_ACROSS_PANEL,
+                sorted(dict(self._sizes)) or [rows for rows in TILE_ROWS if rows <= shape.rows],
+                self._across,
                 ROW_BLOCKS if shape.rows > 1 else [1],
                 COLUMN_BLOCKS,
                 [1, 0] if shape.rows > 1 else [1],
-                [1, 0] if shape.numerics == "fixed" else [1],
+                self._winograd,
             )
             given = _values(plans[n]) if plans else [None] * len(options)
             tile_rows, across, row_block, column_block, rows_first, winograd = (
@@ -98,7 +107,7 @@ class MatmulSpace:
             # Where a block is one tile thick, both orders are the same loop.
             order = bool(rows_first) or 1 in (row_block, column_block)
             plan = MatmulPlan(rows, columns, panel, row_block, column_block, order, bool(winograd))
-            if not _is_worthwhile(shape, plan, default):
+            if not self._is_worthwhile(shape, plan, default):
                 return None
             plans.append(plan)
         return tuple(plans)
@@ -106,18 +115,28 @@ class MatmulSpace:
     def features(self, plans: Sequence[MatmulPlan]) -> list[list[float]]:
         return list(map(_matmul_features, self._shapes, plans))
 
+    def _is_worthwhile(self, shape: MatmulShape, plan: MatmulPlan, default: MatmulPlan) -> bool:
+        if _task_count(shape, plan) < min(_ENOUGH_TASKS, _task_count(shape, default)):
+            return False
+        if not self._chooser.allows(shape, plan):
+            return False
+        # A tile under half the default's size loads so much more that it cannot win.
+        tile = plan.tile(shape.numerics)
+        is_large = 2 * tile.rows * tile.columns >= default.tile_rows * default.tile_columns
+        return bool(self._sizes) or (is_large and is_fast(self._chooser.target, tile))
+
 
 class RowSpace:
     """Softmax and its like, which have only the rows of a task to choose."""
 
-    def __init__(self, shape: RowShape) -> None:
-        self._shape = shape
+    def __init__(self, shape: RowShape, target: Target) -> None:
+        self._shape, self._default = shape, Chooser(target).rows(shape)
 
     def workload(self) -> Any:
         return _loop_nests([(self._shape.rows, self._shape.width)])
 
     def schedule(self, sch: s_tir.Schedule, plans: Sequence[RowPlan] | None = None) -> None:
-        most = max(self._shape.rows // _ENOUGH_TASKS, Chooser().rows(self._shape).rows_per_task)
+        most = max(self._shape.rows // _ENOUGH_TASKS, self._default.rows_per_task)
         options = [rows for rows in ROWS_PER_TASK if rows <= min(most, self._shape.rows)]
         per_task = _sample(sch, options, plans[0].rows_per_task if plans else None)
         sch.split(sch.get_loops(sch.get_sblock("kernel0"))[0], [None, per_task])
@@ -167,27 +186,11 @@ def _task_count(shape: MatmulShape, plan: MatmulPlan) -> int:
     return shape.batch * down * math.ceil(shape.columns / (plan.tile_columns * plan.column_block))
 
 
-def _is_worthwhile(shape: MatmulShape, plan: MatmulPlan, default: MatmulPlan) -> bool:
-    """A tile under half the default's size loads so much more that it cannot win."""
-    is_large = 2 * plan.tile_rows * plan.tile_columns >= default.tile_rows * default.tile_columns
-    has_tasks = _task_count(shape, plan) >= min(_ENOUGH_TASKS, _task_count(shape, default))
-    return is_large and has_tasks and _fits_registers(shape, plan)
-
-
-def _fits_registers(shape: MatmulShape, plan: MatmulPlan) -> bool:
-    product, rows, columns = plan.product(shape.numerics), plan.tile_rows, plan.tile_columns
-    if product.is_float:
-        return rows * columns + min(rows, columns) < _FLOAT_REGISTERS
-    if product is Product.INT8 and columns % 2:
-        return False
-    return assembly_tile(Tile(product, rows, columns, plan.panel)) is not None
-
-
 def _matmul_features(shape: MatmulShape, plan: MatmulPlan) -> list[float]:
     rows, columns = plan.tile_rows, plan.tile_columns
     padded = math.ceil(shape.rows / rows) * rows * math.ceil(shape.columns / columns) * columns
     return [
-        list(Product).index(plan.product(shape.numerics)),
+        2 * list(FORMATS).index(shape.numerics) + plan.winograd,
         shape.rows,
         shape.depth,
         shape.constant_rhs,

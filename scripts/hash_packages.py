@@ -26,7 +26,7 @@ def main() -> None:
         name = model.relative_to(DATA)
         if only not in str(name):
             continue
-        flags: tvm_qwen.CompileFlags = {"harts": 2, "numerics": numerics}  # type: ignore[typeddict-item]
+        flags: tvm_qwen.CompileFlags = {"harts": 2, "numerics": numerics}
         if name.parts[1].startswith(("genai", "optimum")):
             flags["input_shapes"] = SYMBOLIC
         with tempfile.TemporaryDirectory() as folder:

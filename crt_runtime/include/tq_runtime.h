@@ -41,6 +41,7 @@ enum tq_system_fault {
   TQ_FAULT_HART_COUNT = 18,     /* detail: the harts found */
   TQ_FAULT_BUNDLE = 19,         /* detail: the first wrong byte of the header */
   TQ_FAULT_ARITHMETIC = 20,     /* detail: an `enum tq_looseness` */
+  TQ_FAULT_TILE = 21,           /* tq_explanation names it */
 };
 
 /* The first way in which this build's floating point departs from IEEE 754, if any. */
@@ -70,6 +71,14 @@ struct tq_fault_report {
 
 /* Fills in the entry and the call, and hands the first fault of any hart to tq_on_fault. */
 _Noreturn void tq_raise(struct tq_fault_report report);
+
+/* Words that go with a fault, where its report cannot hold them. Most have none. */
+#define TQ_EXPLANATION_BYTES 512
+extern char tq_explanation[TQ_EXPLANATION_BYTES];
+void tq_explain(const char *more);
+
+/* Raises a fault if one of the board's own tiles is wrong. src/tile_checks.c defines it. */
+void tq_check_board_tiles(void);
 
 /* The application defines these two: server.c, or the main.c of an exported project. */
 int tq_main(void);

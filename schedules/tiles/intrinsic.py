@@ -9,7 +9,8 @@ from tvm import ir, s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from tvm_qwen.schedules.tiles.tile import INT8_BIAS, INT8_GROUP, INT8_WEIGHT_LINES, Product, Tile
+from tvm_qwen.schedules.formats.format import Reader
+from tvm_qwen.schedules.tiles.tile import TileShape
 
 Expr = Any
 
@@ -25,9 +26,12 @@ class Panel(NamedTuple):
     leading: Sequence[Expr] = ()
     first_lane: Expr = 0
 
-    def __call__(self, line: Expr, lane: Expr, cell: int) -> Expr:
+    def __call__(self, line: Expr, lane: Expr, cell: Expr) -> Expr:
         index = (*self.leading, line, self.first_lane + lane, cell)
         return self.buffer[tuple(map(_int64, index))]
+
+    def reader(self, lane: Expr) -> Reader:
+        return lambda line, cell: self(line, lane, cell)
 
     def lane(self, lane: Expr) -> Expr:
         return region(self.buffer, *self.leading, None, self.first_lane + lane, None)
@@ -40,13 +44,13 @@ def region(buffer: Expr, *axes: Expr) -> Expr:
     return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(*map(_int64, s)) for s in spans])
 
 
-def loop_count(tile: Tile, lines: int) -> int:
+def loop_count(tile: TileShape, lines: int) -> int:
     """The loops that one tile has. Those of one step are left out, since TVM drops them at will."""
     return sum(extent > 1 for extent in (tile.rows, tile.columns, lines))
 
 
 def emit_sums(
-    tile: Tile,
+    tile: TileShape,
     lines: int,
     sums: Expr,
     operands: Callable[[Sequence[Expr]], tuple[Panel, Panel]],
@@ -64,42 +68,27 @@ def emit_sums(
         *index, line = (axes.get(n, _int64(0)) for n in range(len(extents)))
         *leading, i, j = index
         lhs, rhs = operands(leading)
-        term = _term(tile.product, lhs, i, rhs, j, line)
+        term = tile.format.term(lhs.reader(i), rhs.reader(j), line)
         # TVM adds the read of the sums itself, but only to a block with a reduction loop.
         is_implied = from_zero and lines > 1
         T.reads(*([] if is_implied else [region(sums, *index)]), lhs.lane(i), rhs.lane(j))
         T.writes(region(sums, *index))
         if from_zero:
             with T.init():
-                T.buffer_store(sums, tirx.const(0, tile.product.sum_dtype), index)
+                T.buffer_store(sums, tirx.const(0, tile.format.sum_dtype), index)
         T.buffer_store(sums, sums[tuple(index)] + term, index)
 
 
-def _term(product: Product, lhs: Panel, i: Expr, rhs: Panel, j: Expr, line: Expr) -> Expr:
-    """What one line of the left operand adds to a sum."""
-    dtype = product.sum_dtype
-    a = [lhs(line, i, cell).astype(dtype) for cell in range(product.lhs_cell)]
-    if product is Product.INT8:
-        group = line // (INT8_GROUP // 2) * (INT8_WEIGHT_LINES + 1)
-        cell = rhs(group + line % (INT8_GROUP // 2) // 2, j, 0).astype("int64")
-        b = [((cell >> line % 2 * 16 + 8 * k & 255) - INT8_BIAS).astype(dtype) for k in (0, 1)]
-        return (a[0] * b[0] + a[1] * b[1]) * rhs(group + INT8_WEIGHT_LINES, j, 0).astype(dtype)
-    b = [rhs(line, j, cell).astype(dtype) for cell in range(product.rhs_cell)]
-    if product is Product.WINOGRAD:
-        return (a[0] + b[1]) * (a[1] + b[0])
-    return a[0] * b[0] if product.is_float else a[0] * b[0] + a[1] * b[1]
-
-
-def emit_call(tile: Tile, sums: Expr, lhs: Expr, rhs: Expr, lines: int) -> None:
+def emit_call(tile: TileShape, sums: Expr, lhs: Expr, rhs: Expr, lines: int) -> None:
     """Calls the tile on the operands that begin at the three given elements."""
     pointers = map(tirx.address_of, (sums, lhs, rhs))
     T.evaluate(tirx.call_extern("void", tile.name, *pointers, _int64(lines)))
 
 
 @functools.cache
-def intrinsic(tile: Tile, lines: int) -> str:
+def intrinsic(tile: TileShape, lines: int) -> str:
     """Registers the tile for `Schedule.tensorize`, and returns the name to use there."""
-    product = tile.product
+    format = tile.format
 
     def operand(name: str, dtype: str, shape: list[int], strides: list[int]) -> Expr:
         offset = tirx.Var(f"{name}_offset", "int64")
@@ -107,12 +96,12 @@ def intrinsic(tile: Tile, lines: int) -> str:
         return T.arg(name, T.buffer(shape, dtype, strides=strides, elem_offset=offset))
 
     def function(*, described: bool) -> Expr:
-        m, n, a, b = tile.rows, tile.columns, product.lhs_cell, product.rhs_cell
+        m, n, a, b = tile.rows, tile.columns, format.lhs_cell, format.rhs_cell
         with IRBuilder() as builder, T.prim_func(s_tir=True):
-            sums = operand("sums", product.sum_dtype, [m, n], [n, 1])
-            lhs = operand("lhs", product.operand_dtype, [lines, m, a], [m * a, a, 1])
-            rhs_shape = [product.rhs_lines(lines), n, b]
-            rhs = operand("rhs", product.operand_dtype, rhs_shape, [tile.panel * b, b, 1])
+            sums = operand("sums", format.sum_dtype, [m, n], [n, 1])
+            lhs = operand("lhs", format.operand_dtype, [lines, m, a], [m * a, a, 1])
+            rhs_shape = [format.rhs_lines(lines), n, b]
+            rhs = operand("rhs", format.operand_dtype, rhs_shape, [tile.panel * b, b, 1])
             with T.sblock("root"):
                 T.reads(region(sums), region(lhs), region(rhs))
                 T.writes(region(sums))

@@ -10,8 +10,12 @@ values, only the last is written back.
 
 import itertools
 import math
+from collections.abc import Callable
+from functools import partial
 
-from tvm_qwen.schedules.tiles.tile import INT8_BIAS, INT8_WEIGHT_LINES, Product, Tile
+from tvm_qwen.schedules.formats.fixed import FIXED, WINOGRAD
+from tvm_qwen.schedules.formats.int8 import BIAS, INT8, WEIGHT_LINES
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 
 _SUMS, _LHS, _RHS, _END = "a0", "a1", "a2", "a3"
 _SCRATCH = [*(f"t{n}" for n in range(7)), "a4", "a5", "a6", "a7"]
@@ -114,9 +118,9 @@ def _store(register: str, address: str) -> str:
     return f"{'fsd' if register.startswith('f') else 'sd'} {register}, {address}"
 
 
-def assembly_tile(tile: Tile) -> str | None:
-    """None for a tile that is better left to the C compiler: a float one, or one too large."""
-    if tile.product.is_float:
+def _assembly(body: Callable[[_Routine, TileShape], None], tile: TileShape) -> str | None:
+    """None for a tile that is better left to the C compiler, such as one too large."""
+    if tile.columns % tile.format.column_multiple:
         return None
     routine = _Routine()
     routine.emit(
@@ -125,7 +129,7 @@ def assembly_tile(tile: Tile) -> str | None:
         f"add {_END}, {_END}, {_LHS}",
     )
     try:
-        (_int8_body if tile.product is Product.INT8 else _int32_body)(routine, tile)
+        body(routine, tile)
     except _OutOfRegistersError:
         return None
     return routine.finish(tile.name)
@@ -138,7 +142,7 @@ def _run_length(words: int, room: int) -> int:
     return math.ceil(words / math.ceil(words / room))
 
 
-def _int32_body(r: _Routine, tile: Tile) -> None:
+def _int32_body(r: _Routine, tile: TileShape) -> None:
     """A tile of few rows takes two lines a round, and so fetches each sum half as often."""
     unroll = 2 if 2 * tile.rows <= _LHS_PAIRS_IN_HOST_REGISTERS else 1
     b0, b1 = r.take(2)
@@ -152,7 +156,7 @@ def _int32_body(r: _Routine, tile: Tile) -> None:
         pair = r.read(word)
         r.emit(f"sext.w {b0}, {pair}", f"srai {b1}, {pair}, 32")
         for i, (a0, a1) in enumerate(rows):
-            if tile.product is Product.WINOGRAD:
+            if tile.format is WINOGRAD:
                 r.emit(f"add {r.t0}, {b0}, {a1}", f"add {r.t1}, {b1}, {a0}")
                 r.emit(f"mul {r.t0}, {r.t0}, {r.t1}")
             else:
@@ -189,7 +193,7 @@ def _int32_body(r: _Routine, tile: Tile) -> None:
     r.emit(*(_store(*home) for home in homes))
 
 
-def _int8_body(r: _Routine, tile: Tile) -> None:
+def _int8_body(r: _Routine, tile: TileShape) -> None:
     """One load brings four weights of two columns, and one multiply serves both columns.
 
     A register sums a·(u + v·2^32) modulo 2^64, where u and v are the two columns' biased weights.
@@ -204,7 +208,7 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
     activations = r.take(tile.rows, or_float=True)
     lanes = r.take(tile.rows * pairs, or_float=True)
     words = r.take(_run_length(pairs, r.free), or_float=True)
-    r.emit(f"li {mask}, 0xff000000ff", "1:", f"li {count}, {INT8_WEIGHT_LINES}")
+    r.emit(f"li {mask}, 0xff000000ff", "1:", f"li {count}, {WEIGHT_LINES}")
     r.clear(activations + lanes)
 
     r.emit("2:")
@@ -236,7 +240,7 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
 
     # The group is done, and its scales are the next line.
     biases = [row[0] for row in a]
-    r.emit(f"li {r.t0}, {INT8_BIAS * (1 + 2**32)}")
+    r.emit(f"li {r.t0}, {BIAS * (1 + 2**32)}")
     for bias, total in zip(biases, activations, strict=True):
         r.emit(f"mul {bias}, {r.read(total)}, {r.t0}")
     scales, (low, high) = a[0][1:3], (weights, rest)
@@ -253,3 +257,9 @@ def _int8_body(r: _Routine, tile: Tile) -> None:
                 r.emit(f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}")
     r.advance(_RHS, tile.panel * 4)
     r.emit(f"bne {_LHS}, {_END}, 1b")
+
+
+TILES = [
+    Tile(format, partial(_assembly, body), "assembly", needs=frozenset({"riscv64"}))
+    for format, body in ((FIXED, _int32_body), (WINOGRAD, _int32_body), (INT8, _int8_body))
+]

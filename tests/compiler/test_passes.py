@@ -20,10 +20,15 @@ from tvm_qwen.compiler.passes.call_list import flatten
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.phases import run_passes
 from tvm_qwen.compiler.passes.workspace import with_reuse
+from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.target import Target
 
 QUICK = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+
+
+def context(numerics):
+    return Context(Target.of(), numerics, Chooser(Target.of()))
 
 
 def mlp(layers):
@@ -41,7 +46,7 @@ def mlp(layers):
 
 
 def test_epilogues_fuse_and_products_share_their_packed_operand():
-    (entry,) = run_passes([mlp(1)], Context(Target.of(), "fp32")).entries
+    (entry,) = run_passes([mlp(1)], context("fp32")).entries
     assert [call.kernel.rpartition("_")[0] for call in entry.calls] == [
         "pack",
         "matmul_check_finite",
@@ -52,7 +57,7 @@ def test_epilogues_fuse_and_products_share_their_packed_operand():
 
 
 def test_layers_share_kernels_and_workspace():
-    few, many = (run_passes([mlp(layers)], Context(Target.of(), "fixed")) for layers in (3, 12))
+    few, many = (run_passes([mlp(layers)], context("fixed")) for layers in (3, 12))
     assert len(many.kernels) == len(few.kernels)
     assert many.workspace_bytes <= few.workspace_bytes * 1.25
 
@@ -61,7 +66,7 @@ def test_a_row_kernel_reads_through_views():
     graph = Graph("forward")
     heads = graph.reshape(graph.input("x", (5, 12), "float32"), (5, 3, 4))
     y = graph.apply(RmsNorm(1e-6), graph.permute(heads, (1, 0, 2)))
-    calls = flatten([graph.finish({"y": y})], Context(Target.of(), "fixed"))
+    calls = flatten([graph.finish({"y": y})], context("fixed"))
     assert (len(calls.entries[0].calls), calls.workspace_bytes) == (1, 0)
 
 

@@ -11,17 +11,14 @@ from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.shapes import ROWS
-from tvm_qwen.schedules.tiles.riscv import assembly_tile
-from tvm_qwen.schedules.tiles.tile import (
-    INT8_ACTIVATION_BITS,
-    INT8_GROUP,
-    INT8_WEIGHT_LIMIT,
-    Product,
-    Tile,
-)
+from tvm_qwen.schedules.formats import FORMATS, int8
+from tvm_qwen.schedules.formats.fixed import WINOGRAD
+from tvm_qwen.schedules.tiles.registry import implement
+from tvm_qwen.schedules.tiles.tile import TileShape
+from tvm_qwen.target.target import Target
 
 ONNX = Path(__file__).parents[1] / "data" / "onnx"
-MODES = ["fixed", "fp32", "fp32-seq", "int8"]
+MODES = list(FORMATS)
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((67, 301), np.float32), RNG.standard_normal((301, 53), np.float32)
 
@@ -106,10 +103,10 @@ def test_fma_instructions(numerics, fuses, tmp_path):
 
 
 def test_no_int8_lane_overflows():
-    assert INT8_GROUP * INT8_WEIGHT_LIMIT * 2**INT8_ACTIVATION_BITS < 2**31
+    assert int8.GROUP * int8.WEIGHT_LIMIT * 2**int8.ACTIVATION_BITS < 2**31
     # Every activation and weight is at its limit, and neighbouring lanes take every pair of signs.
     signs = np.float32([1, 1, 1, -1, -1, 1, -1, -1])
-    b = np.tile(signs * np.float32(127 / 128), (4 * INT8_GROUP, 2))
+    b = np.tile(signs * np.float32(127 / 128), (4 * int8.GROUP, 2))
     a = np.repeat(np.float32([[1 - 2**-24], [2**-24 - 1]]), len(b), axis=1)
     for rows in (1, 2):
         got = run_function(dense(b, rows), {"a": a[:rows]}, numerics="int8")["c"]
@@ -117,6 +114,8 @@ def test_no_int8_lane_overflows():
 
 
 def test_default_tiles_are_assembly_and_oversized_ones_are_not():
-    assert assembly_tile(Tile(Product.WINOGRAD, 4, 8, 16))
-    assert assembly_tile(Tile(Product.INT8, 2, 16, 16))
-    assert assembly_tile(Tile(Product.WINOGRAD, 9, 10, 10)) is None
+    def language(*shape, board="qemu-virt"):
+        return implement(Target.of(board), TileShape(*shape))[0].language
+
+    assert language(WINOGRAD, 4, 8, 16) == language(int8.INT8, 2, 16, 16) == "assembly"
+    assert language(WINOGRAD, 9, 10, 10) == language(WINOGRAD, 4, 8, 16, board="host") == "c"

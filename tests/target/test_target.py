@@ -94,7 +94,7 @@ def test_an_unknown_target_lists_the_boards():
         ("0x8000_0000", '"low"', r"Expected `int`, got `str` - at `\$\.ram\.base`"),
         ("0x8000_0000", "-4096", r">= 0 - at `\$\.ram\.base`"),
         ("0x8000_0000", "0x8000_0001", "multiple of 4096"),
-        ("format_version = 1", "format_version = 2", "format_version must be 1"),
+        ("format_version = 1", "format_version = 3", "format_version must be 1 or 2"),
         ("[ram]", "[ram", "line 8"),
         pytest.param('"virt"', "[" * 5000 + "]" * 5000, "nested more than 16 deep", id="lists"),
         pytest.param('"virt"', "{a=" * 5000 + "1" + "}" * 5000, "nested more", id="tables"),

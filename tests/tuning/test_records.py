@@ -12,6 +12,7 @@ from tvm_qwen.compiler.recorded import Recorded, shipped_files
 from tvm_qwen.compiler.records import Record, append_records, read_records
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan
 from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.target.target import Target
 
 SLOW = MatmulPlan(1, 1, 3, 1, 1, winograd=False)
 BEST = Record("best", "riscv64", (SHAPE,), (SLOW,), (0.5,), (0.9,), None, {"qemu": "7.2"})
@@ -45,7 +46,7 @@ def test_a_planted_record_shows_in_the_code_and_changes_no_bit(tmp_path, path):
 def test_the_last_best_record_wins_and_trials_do_not_count(path):
     later = dataclasses.replace(BEST, plans=(SLOW._replace(tile_rows=2),))
     append_records(path, [BEST, later, dataclasses.replace(BEST, kind="trial")])
-    assert Recorded("riscv64", path).matmuls([SHAPE]) == [later.plans[0]._replace(recorded=True)]
+    assert Recorded(Target.of(), path).matmuls([SHAPE]) == [later.plans[0]._replace(recorded=True)]
 
 
 @pytest.mark.parametrize(
@@ -59,8 +60,8 @@ def test_the_last_best_record_wins_and_trials_do_not_count(path):
 )
 def test_a_record_that_does_not_apply_is_skipped_with_a_message(path, isa, shape, kind, message):
     append_records(path, [dataclasses.replace(BEST, kind=kind)])
-    chooser = Recorded(isa, path, notes := Notes())
-    assert chooser.matmuls([shape]) == Chooser().matmuls([shape])
+    chooser = Recorded(Target.of("host" if isa == "host" else "qemu-virt"), path, notes := Notes())
+    assert chooser.matmuls([shape]) == Chooser(Target.of()).matmuls([shape])
     chooser.note_unused()
     assert len(notes) == 1
     assert message in notes[0]
@@ -131,7 +132,7 @@ def test_no_field_takes_a_wrong_value(path, wrong):
     [
         ("fixed", [SLOW._replace(tile_columns=2)]),
         ("fixed", [SLOW, SLOW._replace(panel=4)]),
-        ("int8", [SLOW]),
+        ("int3", [SLOW]),
     ],
 )
 def test_a_layout_that_cannot_be_built_is_skipped(path, numerics, plans):
@@ -141,12 +142,21 @@ def test_a_layout_that_cannot_be_built_is_skipped(path, numerics, plans):
     assert len(notes) == 1
 
 
+def test_a_record_for_a_tile_that_the_target_lacks_is_skipped(path):
+    shapes = (SHAPE._replace(numerics="int8"),)
+    append_records(path, [Record("best", "riscv64", shapes, (SLOW,), (1.0,), (1.0,), None, {})])
+    chooser = Recorded(Target.of(), path, notes := Notes())
+    assert chooser.matmuls(shapes) == Chooser(Target.of()).matmuls(shapes)
+    chooser.note_unused()
+    assert "tiles that qemu-virt does not have" in notes[0]
+
+
 def test_other_files_are_refused_by_name(tmp_path):
     model = save_model(tmp_path / "model.onnx")
     before = model.read_bytes()
     for wrong in (model, tmp_path, tmp_path / "absent"):
         with pytest.raises(InputError, match=wrong.name):
-            Recorded("riscv64", wrong)
+            Recorded(Target.of(), wrong)
     with pytest.raises(InputError, match="holds no tuning records"):
         tvm_qwen.tune(model, model)
     assert model.read_bytes() == before

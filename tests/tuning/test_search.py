@@ -8,13 +8,14 @@ from tvm_qwen.compiler.records import Record
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace
 from tvm_qwen.system.errors import InputError
+from tvm_qwen.target.target import Target
 from tvm_qwen.tuning import final
 from tvm_qwen.tuning.search import Learner, Search
 from tvm_qwen.tuning.tasks import Task, quota, select
 from tvm_qwen.tuning.trials import Outcome, compare
 
 PAIR = tuple(MatmulShape("int8", 1, rows, 3072, 1024, True) for rows in (1, 64))
-DEFAULT = tuple(Chooser().matmuls(PAIR))
+DEFAULT = tuple(Chooser(Target.of()).matmuls(PAIR))
 
 
 def timed(plans, *ratios):
@@ -22,7 +23,7 @@ def timed(plans, *ratios):
 
 
 def test_kernels_of_one_weight_get_one_panel_and_nothing_is_tried_twice():
-    search = Search(MatmulSpace(PAIR), "random", Learner(), 0)
+    search = Search(MatmulSpace(PAIR, Target.of()), "random", Learner(), 0)
     search.learn([], DEFAULT)
     proposed = search.propose(6) + search.propose(6)
     assert len({*proposed, DEFAULT}) == 13
@@ -35,13 +36,13 @@ def test_kernels_of_one_weight_get_one_panel_and_nothing_is_tried_twice():
 def test_a_space_that_rules_out_nearly_every_draw_is_still_searched(tuner):
     # Two kernels of several rows on one int8 weight: about one draw in a thousand is allowed.
     shapes = [PAIR[0]._replace(rows=rows) for rows in (8, 64)]
-    assert len(set(Search(MatmulSpace(shapes), tuner, Learner(), 0).propose(4))) == 4
+    assert len(set(Search(MatmulSpace(shapes, Target.of()), tuner, Learner(), 0).propose(4))) == 4
 
 
 def test_the_cost_model_learns_what_is_fast():
     shape = MatmulShape("fixed", 1, 64, 3072, 1024, True)
-    taught = Search(MatmulSpace([shape]), "random", Learner(), 1).propose(24)
-    search = Search(MatmulSpace([shape]), "xgb", Learner(), 0)
+    taught = Search(MatmulSpace([shape], Target.of()), "random", Learner(), 1).propose(24)
+    search = Search(MatmulSpace([shape], Target.of()), "xgb", Learner(), 0)
     search.learn([timed(p, 1.0 if p[0].winograd else 0.3) for p in taught])
     # The search keeps one of a round's sixteen candidates for a random plan.
     assert sum(not plan.winograd for (plan,) in search.propose(12)) >= 11
@@ -49,7 +50,7 @@ def test_the_cost_model_learns_what_is_fast():
 
 @pytest.mark.parametrize("tuner", ["xgb", "random"])
 def test_a_small_space_runs_out(tuner):
-    search = Search(RowSpace(RowShape("softmax", 128, 1024)), tuner, Learner(), 0)
+    search = Search(RowSpace(RowShape("softmax", 128, 1024), Target.of()), tuner, Learner(), 0)
     assert sorted(plan.rows_per_task for (plan,) in search.propose(10)) == [1, 2, 4]
     assert search.propose(1) == []
 

@@ -24,6 +24,7 @@ from tvm_qwen.runner.guest import CallResult, CallTiming
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowPlan, RowShape
 from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import load_board
+from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 from tvm_qwen.tuning.trials import TrialSetup, time_candidates
 
@@ -134,7 +135,7 @@ def test_a_slice_keeps_its_depth_and_small_kernels_stay_whole():
 @pytest.mark.parametrize(("constant_rhs", "elements"), [(True, 64 / 8), (False, 128 / 40)])
 def test_each_kernel_of_a_slice_is_scaled_by_its_own_work(constant_rhs, elements):
     whole = SHAPE._replace(rows=64, columns=64, constant_rhs=constant_rhs)
-    (plan,) = Chooser().matmuls([whole])
+    (plan,) = Chooser(Target.of()).matmuls([whole])
     kernel_slice = KernelSlice("part", whole, whole._replace(rows=8, columns=32), plan)
     entry = Entry("part", 1, (), (), (Call("pack", ""), Call("matmul", "", macs=1)))
     guest = Mock(**{"package.program.entry.return_value": entry})

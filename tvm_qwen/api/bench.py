@@ -32,6 +32,8 @@ from tvm_qwen.measure.workload import Use, kernel_uses, plans_for
 from tvm_qwen.reports.bench import REPORT, write_report
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable
@@ -43,7 +45,7 @@ _FEWEST_FLOAT_ROWS = 4
 _UNKNOWN_RIVAL_WORK = 8 * SLICE_WORK
 # Far above rounding, and far below what a wrong index gives.
 _TOLERANCE = 1e-4
-_INT8_TOLERANCE = 3e-2
+_QUANTIZED_TOLERANCE = 3e-2
 
 
 def bench(
@@ -74,15 +76,18 @@ def bench(
     target = options.resolve_target()
     toolchain, harts = Toolchain(target.board, options.cc, options.mcpu), target.harts
     original = options.matmul_rhs_layout == "original"
-    recorded = Recorded(target.isa, options.tuning_records, progress)
+    recorded = Recorded(target, options.tuning_records, progress)
     choosers = {
-        "untuned": Chooser(),
+        "untuned": Chooser(target),
         "tuned": Overridden(recorded, options.matmul_tile, original=original),
     }
 
     entries = read(model, options, Extensions.of(options.plugins), progress).entries
     modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.numerics: None}
-    found = {mode: kernel_uses(entries, Context(target, mode, progress=progress)) for mode in modes}
+    found = {
+        mode: kernel_uses(entries, Context(target, mode, Chooser(target), progress=progress))
+        for mode in modes
+    }
     for use in itertools.chain(*found.values()):
         plans_for(recorded, use.group)
     recorded.note_unused()
@@ -110,7 +115,11 @@ def bench(
                 slices = _slices(kernels, cut, uses[mode], chooser)
                 own = dataclasses.replace(options, numerics=mode)
                 package = build_slices(folder / name, slices, own, toolchain)
-                tolerance = _INT8_TOLERANCE if mode == "int8" else _TOLERANCE
+                tolerance = (
+                    _QUANTIZED_TOLERANCE
+                    if isinstance(FORMATS[mode], QuantizedFormat)
+                    else _TOLERANCE
+                )
                 timed_builds.append(TimedBuild(name, package, slices, tolerance))
         progress.advance("Building", 2 * len(modes), 2 * len(modes))
 

@@ -53,7 +53,11 @@ class CacheKey:
             compiler,
             [importlib.metadata.version(name) for name in ("apache-tvm", "ziglang", "numpy")],
         )
-        folders = {folder: stamp(folder) for folder in (model, board.folder) if folder.is_dir()}
+        folders = {
+            folder: stamp(folder)
+            for folder in (model, board.folder, board.folder / "tiles")
+            if folder.is_dir()
+        }
         watched = {path: state for path, state in files.items() if not _may_be_log(path)}
         return cls(
             xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace")),

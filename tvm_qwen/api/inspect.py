@@ -1,6 +1,7 @@
 """The `inspect` command."""
 
 import dataclasses
+import json
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -15,7 +16,10 @@ from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
 from tvm_qwen.package.signature import Signature, signature
+from tvm_qwen.package.tiles import TileUse, tiles_by_kernel
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.system.schema import SchemaError
 from tvm_qwen.target.memory_map import MemoryMap
 
 
@@ -27,6 +31,7 @@ class KernelUse:
     kernel: str
     calls: int
     macs: int
+    tiles: tuple[TileUse, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,14 @@ class Inspection:
             for call in entry.calls:
                 calls[entry.name, call.kernel] += 1
                 macs[entry.name, call.kernel] += call.macs
-        return [KernelUse(*key, calls[key], work) for key, work in macs.most_common()]
+        try:
+            tiles = tiles_by_kernel(self.extras)
+        except SchemaError as error:
+            raise InputError(f"the package's list of tiles is damaged: {error}") from None
+        return [
+            KernelUse(entry, kernel, calls[entry, kernel], work, tiles.get(kernel, ()))
+            for (entry, kernel), work in macs.most_common()
+        ]
 
     def to_json(self) -> dict[str, Any]:
         memory_map = self.memory_map
@@ -69,7 +81,7 @@ class Inspection:
             "workspace_bytes": memory_map.workspace.size,
             "memory_bytes": memory_map.used_bytes,
             "memory_map": msgspec.to_builtins(memory_map.regions),
-            "kernels": [dataclasses.asdict(use) for use in self.kernels],
+            "kernels": json.loads(msgspec.json.encode(self.kernels)),
             "tools": self.package and self.package.metadata.tools,
         }
 
@@ -94,5 +106,5 @@ def inspect(
     )
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
     return Inspection(
-        None, plan.target.board.name, chosen, plan.model.extras, plan.program, plan.memory_map
+        None, plan.target.board.name, chosen, plan.extras, plan.program, plan.memory_map
     )

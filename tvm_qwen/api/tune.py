@@ -14,6 +14,7 @@ from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.compiler.records import append_records, read_records
 from tvm_qwen.measure.workload import kernel_uses, plans_for
 from tvm_qwen.reports.tuning import REPORT, write_report
+from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable, is_descriptor
@@ -32,7 +33,8 @@ def list_tasks(
 ) -> list[Task]:
     options = CompileOptions(**flags)
     imported = read(model, options, Extensions.of(options.plugins), progress)
-    context = Context(options.resolve_target(), options.numerics, progress=progress)
+    target = options.resolve_target()
+    context = Context(target, options.numerics, Chooser(target), progress=progress)
     return tasks_of(kernel_uses(imported.entries, context))
 
 
@@ -64,10 +66,10 @@ def tune(
         check_writable(place)
     if report and os.path.realpath(path) == os.path.realpath(Path(report) / REPORT):
         raise InputError(f"--report {report} would replace the records {path}; rename them")
-    isa = options.resolve_target().isa
+    target = options.resolve_target()
+    incumbents = Recorded(target, options.tuning_records, progress)
     resumes = path.exists() and not is_descriptor(path)
-    known = [r for r in (read_records(path, progress) if resumes else []) if r.isa == isa]
-    incumbents = Recorded(isa, options.tuning_records, progress)
+    known = list(filter(incumbents.applies, read_records(path, progress) if resumes else []))
     setup = TrialSetup(options, os.fspath(qemu) if qemu else None, verbose, timeout or HANG_SECONDS)
 
     with open_executor(setup, scheduler, progress) as executor:
@@ -75,7 +77,7 @@ def tune(
         if not waiting:
             progress.note(f"{model} has no MatMul, Softmax or RMSNorm, so nothing to tune")
         append_records(path, [])
-        session = Session(path, executor, tuner, seed, early_stopping or math.inf, progress)
+        session = Session(path, target, executor, tuner, seed, early_stopping or math.inf, progress)
         left = total = trials or TRIALS_PER_TASK * len(waiting)
         # Earlier runs may have spent more on some tasks than falls to them now.
         shapes = {task.shapes for task in waiting}

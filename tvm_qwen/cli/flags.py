@@ -13,7 +13,7 @@ from tvm_qwen.compiler.options import (
     RhsLayout,
 )
 from tvm_qwen.runner.boot_flags import BootFlags
-from tvm_qwen.schedules.choices import Numerics
+from tvm_qwen.schedules.formats import FORMATS
 
 MODEL_HELP = "an .onnx file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
 PACKAGE_HELP = "a folder that `compile` wrote"
@@ -29,7 +29,7 @@ def add_compile_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("compiling").add_argument
     add("--target", metavar="BOARD", help="qemu-virt (default), sifive-u, host, or a board folder")
     add("--harts", type=_harts, metavar="N|auto", help="1 to 16 (default: the usable cores)")
-    add("--numerics", choices=get_args(Numerics), help="how MatMul is computed (default: fixed)")
+    add("--numerics", choices=list(FORMATS), help="how MatMul is computed (default: fixed)")
     add("--matmul-tile", type=_tile, metavar="MxN", help="overrides the records, such as 2x4")
     add("--matmul-rhs-layout", choices=get_args(RhsLayout), help="default: column-panel")
     add("--tuning-records", metavar="PATH", help="tried before the shipped records")

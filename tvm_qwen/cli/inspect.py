@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import tvm_qwen
-from tvm_qwen.api.inspect import Inspection
+from tvm_qwen.api.inspect import Inspection, KernelUse
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
 from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows
@@ -12,7 +12,9 @@ from tvm_qwen.system.text import counted, shape_text
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="PACKAGE|MODEL", help=flags.PACKAGE_OR_MODEL_HELP)
-    parser.add_argument("--kernels", action="store_true", help="list the kernels, heaviest first")
+    parser.add_argument(
+        "--kernels", action="store_true", help="list the kernels and their tiles, heaviest first"
+    )
     flags.add_compile_flags(parser)
 
 
@@ -59,9 +61,18 @@ def _tables(found: Inspection, *, kernels: bool) -> dict[tuple[str, ...], list[t
         ],
     }
     if kernels:
-        tables["kernel", "entry", "calls", "multiply-accumulates"] = [
-            (use.kernel, use.entry, f"{use.calls:,}", f"{use.macs:,}") for use in found.kernels
+        tables["kernel", "entry", "calls", "multiply-accumulates", "tile"] = [
+            (use.kernel, use.entry, f"{use.calls:,}", f"{use.macs:,}", _tiles(use))
+            for use in found.kernels
         ]
     if found.package:
         tables["built with", "version"] = list(found.package.metadata.tools.items())
     return tables
+
+
+def _tiles(use: KernelUse) -> str:
+    """A board's own tile is shown with its file."""
+    return ", ".join(
+        f"{tile.name} ({tile.file})" if tile.file.startswith("board/") else tile.name
+        for tile in use.tiles
+    )

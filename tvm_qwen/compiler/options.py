@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from tvm_qwen.schedules.choices import Numerics
+from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.text import flag
 from tvm_qwen.target.target import Target
@@ -72,10 +73,10 @@ class CompileOptions:
     plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
-        _check_choice("numerics", self.numerics, Numerics)
-        _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, RhsLayout)
+        _check_choice("numerics", self.numerics, tuple(FORMATS))
+        _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
         for dump in self.dump_code:
-            _check_choice("dump_code", dump, Dump)
+            _check_choice("dump_code", dump, get_args(Dump))
         for name, limit in _CHECKPOINT_LIMITS.items():
             value = getattr(self, name)
             if value is not None and not 1 <= value <= limit:
@@ -85,8 +86,11 @@ class CompileOptions:
             given = f"--matmul-tile {rows}x{columns}"
             if not (1 <= rows <= MAX_TILE and 1 <= columns <= MAX_TILE):
                 raise InputError(f"{given}: each side must be from 1 to {MAX_TILE}")
-            if self.numerics == "int8" and columns % 2:
-                raise InputError(f"{given}: int8 takes columns in pairs; give an even number")
+            if columns % (multiple := FORMATS[self.numerics].column_multiple):
+                wanted = "an even number" if multiple == 2 else f"a multiple of {multiple}"
+                raise InputError(
+                    f"{given}: {self.numerics} takes {multiple} columns at a time; give {wanted}"
+                )
 
     def resolve_target(self) -> Target:
         return Target.of(self.target, self.mcpu, self.harts)
@@ -116,6 +120,6 @@ class CompileOptions:
         }
 
 
-def _check_choice(field: str, value: object, choices: object) -> None:
-    if value not in get_args(choices):
-        raise InputError(f"{flag(field)} {value}: choose from {', '.join(get_args(choices))}")
+def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{flag(field)} {value}: choose from {', '.join(choices)}")

@@ -10,6 +10,7 @@ from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definition
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.compiler.codegen.kernel_c import KernelSource, kernel_source
 from tvm_qwen.compiler.codegen.sources import generate_sources
+from tvm_qwen.compiler.codegen.tiles import tile_uses
 from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.model import Model, import_model
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
@@ -20,8 +21,10 @@ from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.phases import run_passes
 from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.package.metadata import JSON
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
+from tvm_qwen.package.tiles import tile_extras
 from tvm_qwen.schedules.choices import NUMERICS_VERSION, MatmulPlan, Overridden, RowPlan
 from tvm_qwen.schedules.rules import RULES, Rule
 from tvm_qwen.system.errors import InputError
@@ -56,6 +59,11 @@ class Blueprint:
     program: Program
     memory_map: MemoryMap
     dumps: Mapping[str, str]
+
+    @property
+    def extras(self) -> dict[str, JSON]:
+        tiles = tile_extras(tile_uses(self.calls, self.target))
+        return {**self.model.extras, "numerics_version": NUMERICS_VERSION, **tiles}
 
 
 def read(
@@ -94,7 +102,7 @@ def design(
             dumps[f"relax-{len(dumps)}-{phase}.txt"] = "\n\n".join(scripts)
 
     original = options.matmul_rhs_layout == "original"
-    recorded = Recorded(target.isa, options.tuning_records, progress)
+    recorded = Recorded(target, options.tuning_records, progress)
     chooser = Overridden(recorded, options.matmul_tile, original=original)
     context = Context(target, options.numerics, chooser, plans or {}, (*rules, *RULES), progress)
     if "relax" in options.dump_code:
@@ -137,7 +145,7 @@ def build(
 ) -> CompileResult:
     calls, memory_map, options = blueprint.calls, blueprint.memory_map, blueprint.options
     offsets = memory_map.weight_offsets
-    sources = generate_sources(calls, blueprint.kernels, offsets, blueprint.target.isa)
+    sources = generate_sources(calls, blueprint.kernels, offsets, blueprint.target)
     dumps = dict(blueprint.dumps)
     if "c" in options.dump_code:
         dumps |= {name: text for name, text in sources.items() if not name.endswith(".S")}
@@ -153,7 +161,7 @@ def build(
         memory_map=memory_map,
         toolchain=toolchain,
         options=options.to_json() | {"harts": memory_map.harts},
-        extras={**blueprint.model.extras, "numerics_version": NUMERICS_VERSION},
+        extras=blueprint.extras,
         files=files,
         progress=progress,
     )

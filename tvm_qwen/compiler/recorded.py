@@ -9,6 +9,7 @@ from tvm_qwen.compiler.records import Record, read_records
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.system import resources
 from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.target.target import Target
 
 
 def shipped_files() -> list[Path]:
@@ -19,18 +20,24 @@ class Recorded(Chooser):
     """Follows the last `best` record of each task. A trial alone may have been lucky."""
 
     def __init__(
-        self, isa: str, path: str | os.PathLike[str] | None = None, progress: Progress = SILENT
+        self,
+        target: Target,
+        path: str | os.PathLike[str] | None = None,
+        progress: Progress = SILENT,
     ) -> None:
+        super().__init__(target)
         self._path, self._progress = path, progress
         shipped = [record for file in shipped_files() for record in read_records(file, progress)]
         self._own = [] if path is None else read_records(Path(path), progress)
         self._best = {
             record.shapes: record
             for record in (*shipped, *self._own)
-            if record.kind == "best" and record.isa == isa and record.error is None
+            if record.kind == "best" and self.applies(record) and record.error is None
         }
-        self._isa = isa
         self._asked: set[tuple[Any, ...]] = set()
+
+    def applies(self, record: Record) -> bool:
+        return record.isa == self.target.isa and all(map(self.allows, record.shapes, record.plans))
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         return self._plans(tuple(shapes)) or super().matmuls(shapes)
@@ -50,11 +57,16 @@ class Recorded(Chooser):
         def tasks(records: Sequence[Record]) -> set[tuple[Any, ...]]:
             return {(record.isa, record.shapes) for record in records}
 
-        needed = {(self._isa, shapes) for shapes in self._asked}
+        needed = {(self.target.isa, shapes) for shapes in self._asked}
         if foreign := tasks(self._own) - needed:
             self._progress.note(
                 f"{self._path}: skipped the records of {len(foreign)} of {len(tasks(self._own))} "
                 "tasks, which are for other shapes, numerics or instruction sets"
+            )
+        if untiled := (tasks(self._own) & needed) - tasks(list(filter(self.applies, self._own))):
+            self._progress.note(
+                f"{self._path}: skipped the records of {len(untiled)} tasks, which are for "
+                f"tiles that {self.target.board.name} does not have"
             )
         finished = tasks([record for record in self._own if record.kind == "best"])
         if unfinished := (tasks(self._own) & needed) - finished:

@@ -17,6 +17,7 @@ import msgspec
 
 from tvm_qwen.compiler.options import MAX_TILE
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.schema import SchemaError, Table, decode, json_object, require
@@ -156,7 +157,7 @@ def _check_layout(shapes: Sequence[MatmulShape], plans: Sequence[MatmulPlan]) ->
     require(len({plan.panel for plan in plans}) == 1, "one weight cannot have two panel widths")
     for shape, plan in zip(shapes, plans, strict=True):
         require(plan.panel % plan.tile_columns == 0, "its tile does not divide its panel")
-        require(shape.numerics != "int8" or plan.tile_columns % 2 == 0, "int8 needs even tiles")
+        require(shape.numerics in FORMATS, "its numerics mode is unknown")
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:

@@ -19,6 +19,7 @@ _FAULTS = {
     18: "the image was built for {harts} harts, but the machine has {detail}",
     19: "weights.bin does not belong to model.elf: its header differs at byte {detail}",
     20: "the image's floating point is loosened, as by {option}; compile it without that option",
+    21: "{explanation}",
 }
 # By `enum tq_looseness`.
 _LOOSE_OPTIONS = {
@@ -53,7 +54,10 @@ class GuestError(TvmQwenError):
 
 def fault_error(frame: Frame, package: Package) -> GuestError:
     """The error for a FAULT frame."""
-    fault, hart, entry, call, detail, pc, address = frame.unpack(FAULT_REPORT)
+    report, words = frame.payload[: FAULT_REPORT.size], frame.payload[FAULT_REPORT.size :]
+    fault, hart, entry, call, detail, pc, address = Frame(frame.kind, report).unpack(FAULT_REPORT)
+    explanation = one_line(words.decode(errors="replace"))
+    place = describe_place(find_call(package.program, entry, call))
     return GuestError(
         _FAULTS.get(fault, "fault {fault} ({detail}){place}").format(
             fault=fault,
@@ -65,7 +69,8 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
             value=struct.unpack("<f", struct.pack("<I", detail & 0xFFFF_FFFF))[0],
             cause=dict(enumerate(_TRAP_CAUSES)).get(detail, f"cause {detail}"),
             option=_LOOSE_OPTIONS.get(detail, "an option of the C compiler"),
-            place=describe_place(find_call(package.program, entry, call)),
+            place=f" in {explanation}" if explanation else place,
+            explanation=explanation,
         )
     )
 

@@ -1,5 +1,7 @@
 """A board is a folder: board.toml, which this module reads, and the C behind tq_board.h."""
 
+import contextlib
+import json
 import re
 import tomllib
 from dataclasses import dataclass
@@ -12,8 +14,10 @@ from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.host_limits import usable_cores
 from tvm_qwen.system.schema import Natural, Table, decode, require
 from tvm_qwen.system.text import decode_text
+from tvm_qwen.target.board_tile import BoardTile, tiles_among
 
-FORMAT_VERSION = 1
+# Version 2 gave the folder tiles/ its meaning.
+FORMAT_VERSION = 2
 MAX_HARTS = 16
 PAGE_BYTES = 4096
 
@@ -108,6 +112,7 @@ class Board:
 
     folder: Path
     spec: BoardSpec
+    tiles: tuple[BoardTile, ...] = ()
 
     @property
     def name(self) -> str:
@@ -127,16 +132,41 @@ class Board:
 
     def files(self) -> dict[str, Path]:
         """The board's sources by name: those common to its ISA, unless it has its own."""
-        common = [resources.folder("board") / self.isa] if self.isa != "host" else []
-        return {
-            path.name: path
-            for folder in (*common, self.folder)
-            for path in sorted(folder.iterdir())
-            if path.suffix in (".c", ".h", ".S", ".ld") and not path.name.startswith(".")
-        }
+        common = _sources(resources.folder("board") / self.isa) if self.isa != "host" else []
+        return {path.name: path for path in common} | self.own_files()
+
+    def own_files(self) -> dict[str, Path]:
+        """By their paths from the top of the folder."""
+        paths = (*_sources(self.folder), *(_sources(self.folder / "tiles") if self.tiles else ()))
+        return {str(path.relative_to(self.folder)): path for path in paths}
+
+    def renamed_toml(self, name: str) -> str:
+        """board.toml in today's version and under another name, with its comments kept."""
+        path = self.folder / "board.toml"
+        text = decode_text(path.read_bytes())
+        changes = {"format_version": FORMAT_VERSION, "name": name}
+        for key, value in changes.items():
+            line = rf"""(?m)^([ \t]*["']?{key}["']?[ \t]*=[ \t]*)[^\s#]+"""
+            text = re.sub(line, rf"\g<1>{json.dumps(value)}", text, count=1)
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            if tomllib.loads(text) == _read_toml(path) | changes:
+                return text
+        raise InputError(f"{path}: write `name` and `format_version` each on one line, to copy it")
 
 
-def load_board(target: str) -> Board:
+def _sources(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir())
+    return [p for p in paths if p.suffix in (".c", ".h", ".S", ".ld") and p.name[0] != "."]
+
+
+def _tiles(folder: Path, version: int) -> tuple[BoardTile, ...]:
+    """A version 1 board may have a folder of that name for other things."""
+    paths = _sources(folder) if folder.is_dir() else []
+    is_meant = version > 1 or any(re.fullmatch(r"\w+_\d+x\d+", path.stem) for path in paths)
+    return tiles_among(paths) if is_meant else ()
+
+
+def load_board(target: str, flag: str = "--target") -> Board:
     """Reads a built-in board by its name, or any board by the path of its folder."""
     built_in = {
         path.parent.name.replace("_", "-"): path.parent
@@ -147,14 +177,15 @@ def load_board(target: str) -> Board:
     try:
         table = _read_toml(path)
         version = table.pop("format_version", None)
-        require(version == FORMAT_VERSION, f"format_version must be {FORMAT_VERSION}")
-        return Board(folder.resolve(), decode(BoardSpec, table))
+        require(version in (1, FORMAT_VERSION), f"format_version must be 1 or {FORMAT_VERSION}")
+        folder = folder.resolve()
+        return Board(folder, decode(BoardSpec, table), _tiles(folder / "tiles", version))
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
-            f"--target {target}: give {', '.join(built_in)}, or a folder that holds a board.toml"
+            f"{flag} {target}: give {', '.join(built_in)}, or a folder that holds a board.toml"
         ) from None
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise InputError(f"{error.filename or path}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from tvm_qwen.target.board import Board, load_board
+from tvm_qwen.target.board_tile import BoardTile
 from tvm_qwen.target.cpu import Cpu, resolve_cpu
 
 
@@ -32,3 +33,8 @@ class Target:
     @property
     def features(self) -> tuple[str, ...]:
         return self.cpu.features
+
+    @property
+    def tiles(self) -> tuple[BoardTile, ...]:
+        """Those that the board brings. schedules/tiles/registry.py adds the built-in ones."""
+        return self.board.tiles

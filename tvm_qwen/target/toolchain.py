@@ -26,6 +26,7 @@ Tree = Mapping[str, bytes]
 
 _ERROR_LINES = 30
 _ARITHMETIC_CHECK = "crt_runtime/arithmetic.c"
+_TILES = "board/tiles/"
 
 
 def runtime_tree(board: Board) -> Tree:
@@ -82,8 +83,11 @@ class Toolchain:
         """Builds an executable from a `runtime_tree` and the generated files under src/."""
         with _scratch_folder() as scratch:
             write_tree(scratch, {**runtime, **generated})
-            objects = self._runtime_objects(runtime, scratch)
-            objects += [self._compile(name, scratch) for name in _units(generated)]
+            # Someone at work on a tile should not wait for the runtime to be compiled again.
+            tiles = {n: runtime[n] for n in _units(runtime) if n.startswith(_TILES)}
+            steady = {name: text for name, text in runtime.items() if name not in tiles}
+            objects = self._runtime_objects(steady, scratch)
+            objects += [self._compile(name, scratch) for name in _units({**tiles, **generated})]
             after = link_flags(self._family, self.board.spec)
             self._run([*self._flags, *objects, *after, "-o", "model.elf"], scratch)
             return (scratch / "model.elf").read_bytes()

@@ -9,6 +9,7 @@ from tvm_qwen.measure.workload import plans_for
 from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.progress import Progress
+from tvm_qwen.target.target import Target
 from tvm_qwen.tuning import final
 from tvm_qwen.tuning.cluster import Executor
 from tvm_qwen.tuning.result import TaskResult
@@ -25,6 +26,7 @@ _FINAL_ROUNDS = 31
 @dataclass
 class Session:
     path: Path
+    target: Target
     executor: Executor
     tuner: Tuner
     seed: int
@@ -38,11 +40,13 @@ class Session:
     def tune(self, task: Task, history: list[Record], trials: int, incumbent: Plans) -> TaskResult:
         """Brings the task up to `trials`, and holds a final if any came after the last one."""
         stage = f"Task {task.index}: {task.name}"
-        default = plans_for(Chooser(), task.shapes)
+        default = plans_for(Chooser(self.target), task.shapes)
         tried = [record for record in history if record.kind == "trial"]
         is_settled = bool(history) and history[-1].kind == "best"
         if len(tried) < trials:
-            search = Search(task.space(), self.tuner, self.learner, self.seed + len(tried))
+            search = Search(
+                task.space(self.target), self.tuner, self.learner, self.seed + len(tried)
+            )
             search.learn(tried, default)
             while (wanted := min(trials - len(tried), self.patience - _since_gain(tried))) > 0:
                 batch = search.propose(int(min(wanted, max(_BATCH, self.executor.width))))

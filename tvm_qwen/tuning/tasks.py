@@ -9,6 +9,7 @@ from tvm_qwen.measure.workload import Group, Use
 from tvm_qwen.schedules.choices import RowShape
 from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace, Space
 from tvm_qwen.system.errors import InputError
+from tvm_qwen.target.target import Target
 
 # What every task gets, however little of the time is its own, if there are trials enough.
 _FEWEST_TRIALS = 4
@@ -30,9 +31,13 @@ class Task:
     def name(self) -> str:
         return " + ".join(map(describe, self.shapes))
 
-    def space(self) -> Space:
+    def space(self, target: Target) -> Space:
         first = self.shapes[0]
-        return RowSpace(first) if isinstance(first, RowShape) else MatmulSpace(self.shapes)
+        return (
+            RowSpace(first, target)
+            if isinstance(first, RowShape)
+            else MatmulSpace(self.shapes, target)
+        )
 
 
 def tasks_of(uses: Sequence[Use]) -> list[Task]:

@@ -68,7 +68,7 @@ def time_candidates(
         kernels = enumerate(zip(group, parts, plans, strict=True))
         return [KernelSlice(f"{name}_{n}", *kernel) for n, kernel in kernels]
 
-    defaults = slices("standard", plans_for(Chooser(), group))
+    defaults = slices("standard", plans_for(Chooser(target), group))
     candidates = [
         _Candidate(plans, slices(f"candidate{n}", plans)) for n, plans in enumerate(batch)
     ]

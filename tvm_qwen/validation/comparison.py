@@ -80,7 +80,7 @@ class Comparison:
         reference, start = self._reference, time.monotonic()
         try:
             self._progress.advance(RUNNING, 0, 1)
-            expectation = Expectation.of(reference, self._package, self._trial, self._tolerance)
+            expectation = Expectation.of(reference, self._package, self._trial)
             self._progress.advance(RUNNING, 1, 1)
             if layers:
                 layers.collect(expectation.computation, self._progress)

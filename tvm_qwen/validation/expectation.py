@@ -8,10 +8,11 @@ import numpy as np
 
 from tvm_qwen.package.package import Package
 from tvm_qwen.reference.matrix import Matrix, Rounding
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.reference import Computation, Expected, Reference
-from tvm_qwen.validation.rounding import Int8Rounding
-from tvm_qwen.validation.tolerance import Tolerance
+from tvm_qwen.validation.rounding import FormatRounding
 from tvm_qwen.validation.trial import Trial
 
 
@@ -27,18 +28,19 @@ class Expectation:
     same_experts: Expected | None = None
 
     @classmethod
-    def of(cls, reference: Reference, package: Package, trial: Trial, tolerance: Tolerance) -> Self:
+    def of(cls, reference: Reference, package: Package, trial: Trial) -> Self:
         exact = reference.outputs(trial.inputs)
-        if not tolerance.is_int8:
+        format = FORMATS.get(str(package.options.get("numerics")))
+        if not isinstance(format, QuantizedFormat):
             return cls(exact, reference, exact)
         version = package.extras.get("numerics_version", 1)
-        computation = reference.variant(Int8Rounding(version), {})
+        computation = reference.variant(FormatRounding(format, version), {})
         rounded, routes = computation.outputs(trial.inputs), computation.routes
 
         def routed_alike(rounding: Rounding) -> Expected:
             return reference.variant(rounding, routes).outputs(trial.inputs)
 
-        smooth = routed_alike(Int8Rounding(version, rounds_rows=False))
+        smooth = routed_alike(FormatRounding(format, version, rounds_rows=False))
 
         def drift(name: str) -> float:
             parts = (errors(rounded(name, rows), smooth(name, rows)) for rows in trial.pieces)

@@ -8,38 +8,35 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_qwen.compiler.ir.balance import by_largest, by_typical
+from tvm_qwen.compiler.ir.balance import BALANCES
 from tvm_qwen.compiler.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
 from tvm_qwen.reference.matrix import Matrix
-from tvm_qwen.schedules.tiles.tile import (
-    INT8_ACTIVATION_BITS,
-    INT8_GROUP,
-    INT8_SCALED_BITS,
-    INT8_WEIGHT_LIMIT,
-)
+from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.arrays import Array
 
 
 @dataclass(frozen=True)
-class Int8Rounding:
+class FormatRounding:
+    format: QuantizedFormat
     numerics_version: int
     rounds_rows: bool = True
 
     def __call__(self, vectors: Array) -> Matrix:
-        balance = (by_largest if self.numerics_version == 1 else by_typical)(vectors.mT)
+        balance = BALANCES["largest" if self.numerics_version == 1 else self.format.balance](
+            vectors.mT
+        )
         if balance is None:
             balance = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
-        rounded = np.empty(vectors.shape, np.float32)
+        rounded, bits = np.empty(vectors.shape, np.float32), self.format.weight_scaling.bits
         for part in chunks(vectors):
-            shifts = _shifts_under(INT8_SCALED_BITS, vectors[..., part, :], -balance)
+            shifts = _shifts_under(bits, vectors[..., part, :], -balance)
             scaled = np.ldexp(vectors[..., part, :], shifts)
-            rounded[..., part, :] = np.ldexp(_in_groups(scaled), -shifts)
-        return Matrix(rounded, balance, _rounded_rows if self.rounds_rows else None)
+            rounded[..., part, :] = np.ldexp(self.format.rounded(scaled), -shifts)
+        return Matrix(rounded, balance, self._rounded_rows if self.rounds_rows else None)
 
-
-def _rounded_rows(rows: Array, balance: Array) -> Array:
-    shifts = _shifts_under(INT8_ACTIVATION_BITS, rows, balance)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts))
+    def _rounded_rows(self, rows: Array, balance: Array) -> Array:
+        shifts = _shifts_under(self.format.row_scaling.bits, rows, balance)
+        return np.asarray(np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts))
 
 
 def _shifts_under(bits: int, x: Array, balance: Array) -> Array:
@@ -50,10 +47,3 @@ def _shifts_under(bits: int, x: Array, balance: Array) -> Array:
         )
     each = np.where(x == 0, ZERO_EXPONENT, exponents(x) + balance)
     return np.asarray(bits - each.max(axis=-1, keepdims=True, initial=ZERO_EXPONENT) + balance)
-
-
-def _in_groups(x: Array) -> Array:
-    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], INT8_GROUP), axis=-1)
-    scales = np.maximum(np.ceil(largest / INT8_WEIGHT_LIMIT), 1)
-    scales = scales.repeat(INT8_GROUP, axis=-1)[..., : x.shape[-1]]
-    return np.asarray(np.rint(x / scales) * scales)

@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.text import flag
@@ -35,7 +37,7 @@ class Tolerance:
     def of(
         cls, numerics: object, atol: float | None, rtol: float | None, max_kl: float | None
     ) -> Self:
-        if numerics != "int8":
+        if not isinstance(FORMATS.get(str(numerics)), QuantizedFormat):
             return cls(DEFAULT_ATOL if atol is None else atol, rtol or 0.0, max_kl, False)
         if atol is None and rtol:
             atol = DEFAULT_ATOL

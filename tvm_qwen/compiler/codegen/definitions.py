@@ -14,11 +14,12 @@ from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Arena, Tensor
+from tvm_qwen.schedules.registry import import_all
 from tvm_qwen.system.errors import InputError
 
 DEFINITIONS = "kernels.json"
 # Raised when an operator's meaning or its Relax form changes.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 Place = tuple[Arena, int]
 
@@ -33,6 +34,7 @@ class Definitions:
     @classmethod
     def of(cls, package: Package) -> Self | None:
         """None for a package from a release that wrote no such file, or another version of it."""
+        import_all("tvm_qwen.compiler.ir.ops")  # TVM reads only the operators that are registered
         try:
             document = json.loads(package.read_file(DEFINITIONS) or "{}")
             if document.get("format_version") != _FORMAT_VERSION:

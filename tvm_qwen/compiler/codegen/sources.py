@@ -7,6 +7,7 @@ from tvm_qwen.compiler.codegen.kernel_c import KernelSource
 from tvm_qwen.compiler.codegen.tiles import tile_sources
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.program import Entry, Tensor
+from tvm_qwen.target.target import Target
 
 _KERNELS_PREAMBLE = """\
 /* The model's distinct kernels, as TVM prints them. Each `_body` is one task of a parallel loop,
@@ -29,14 +30,14 @@ struct kernel_call {
 
 
 def generate_sources(
-    calls: CallList, kernels: Sequence[KernelSource], weight_offsets: Sequence[int], isa: str
+    calls: CallList, kernels: Sequence[KernelSource], weight_offsets: Sequence[int], target: Target
 ) -> dict[str, str]:
     return {
         "model.h": _header("model", [_declaration(entry) for entry in calls.entries]),
         "model.c": _model(calls, weight_offsets),
         "kernels.h": _header("kernels", [f"{kernel.prototype};" for kernel in kernels]),
         "kernels.c": "\n".join([_KERNELS_PREAMBLE, *(kernel.text for kernel in kernels)]),
-        **tile_sources(calls, isa),
+        **tile_sources(calls, target),
     }
 
 

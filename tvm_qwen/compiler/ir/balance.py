@@ -43,6 +43,10 @@ def by_typical(matrix: Array) -> Array | None:
     return _if_uneven(np.where(sizes == _NO_SIZE, ZERO_EXPONENT, steps // _STEPS).astype(np.int32))
 
 
+# By `WeightFormat.balance`.
+BALANCES = {"largest": by_largest, "typical": by_typical}
+
+
 def _if_uneven(balance: Array) -> Array | None:
     return balance if np.ptp(balance, axis=-1).max() > _SPREAD else None
 

@@ -12,7 +12,7 @@ from tvm import ir
 
 from tvm_qwen.compiler.ir.kernel import Element, Operand, block
 from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType
-from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.arrays import Array
 
 
@@ -107,7 +107,7 @@ class Operator:
         return None
 
     @property
-    def tiles(self) -> tuple[Tile, ...]:
+    def tiles(self) -> tuple[TileShape, ...]:
         """The tiles that the kernel calls."""
         return ()
 

@@ -13,7 +13,7 @@ from tvm_qwen.target.target import Target
 class Context:
     target: Target
     numerics: Numerics
-    chooser: Chooser = field(default_factory=Chooser)
+    chooser: Chooser
     # By the name of an entry of one operator: its plan, in place of the chooser's.
     plans: Mapping[str, MatmulPlan | RowPlan] = field(default_factory=dict)
     # The first that gives a schedule is used.

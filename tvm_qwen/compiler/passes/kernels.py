@@ -20,7 +20,7 @@ from tvm_qwen.compiler.passes.fuse import Group
 from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
 from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
-from tvm_qwen.schedules.tiles.tile import Tile
+from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.errors import InputError
 
 
@@ -32,7 +32,7 @@ class Kernel:
     function: Expr
     # What it computes, as a Relax function of the same buffers.
     definition: Expr
-    tiles: tuple[Tile, ...]
+    tiles: tuple[TileShape, ...]
     in_place: bool
     plan: MatmulPlan | RowPlan | None = None
     # For a kernel that makes several passes over each of its rows.

@@ -8,20 +8,21 @@ from tvm_qwen.compiler.ir.graph import Graph, dtype_of, rewrite, shape_of
 from tvm_qwen.compiler.ir.ops.fixed import RowShift
 from tvm_qwen.compiler.ir.ops.packing import Pack
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, Attention, CachedAttention, CacheStore
-from tvm_qwen.schedules.choices import Numerics, attention_tile
-from tvm_qwen.schedules.tiles.tile import Product
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.schedules.choices import attention_tile
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import WeightFormat
+from tvm_qwen.target.target import Target
 
-# The cache grows a token at a time, so it has no finished pairs for Winograd's product.
-_PRODUCTS = {"fp32": Product.FMA, "fp32-seq": Product.SEQUENTIAL}
 
-
-def lower_attention(function: Function, numerics: Numerics) -> Function:
-    product = _PRODUCTS.get(numerics, Product.INTEGER)
+def lower_attention(function: Function, context: Context) -> Function:
+    # The cache grows a token at a time, so it has no finished pairs for Winograd's format.
+    format = FORMATS[FORMATS[context.numerics].at_run_time]
 
     def rule(graph: Graph, _: Var, node: Node) -> Var | None:
         match node:
             case Node(Attention() as attention, [q, k, v, *addressing]):
-                return _lower(graph, attention, product, (q, k, v), addressing)
+                return _lower(graph, attention, context.target, format, (q, k, v), addressing)
         return None
 
     return rewrite(function, rule)
@@ -30,16 +31,19 @@ def lower_attention(function: Function, numerics: Numerics) -> Function:
 def _lower(
     graph: Graph,
     attention: Attention,
-    product: Product,
+    target: Target,
+    format: WeightFormat,
     qkv: tuple[Var, Var, Var],
     addressing: Sequence[Var],
 ) -> Var:
     q, k, v = qkv
     (rows, heads, head_dim), kv_heads = shape_of(q), shape_of(k)[1]
-    group, columns = attention_tile(product, heads // kv_heads)
-    operator = CachedAttention(product.value, group, columns, head_dim, attention.window)
-    lines, cell = product.lhs_lines(head_dim), product.lhs_cell
-    q = graph.reshape(q, (rows, kv_heads, heads // kv_heads, head_dim))
+    per_key = heads // kv_heads
+    group, columns = attention_tile(target, format, per_key, BLOCK_TOKENS)
+    operator = CachedAttention(format.name, per_key, group, columns, head_dim, attention.window)
+    key_tile, value_tile = operator.tiles
+    lines, cell = format.lhs_lines(head_dim), format.lhs_cell
+    q = graph.reshape(q, (rows, kv_heads, per_key, head_dim))
 
     def cached(name: str, x: Var, panel_of: Literal["tokens", "features"], *block: int) -> Var:
         shape = (attention.blocks, kv_heads, *block)
@@ -51,7 +55,7 @@ def _lower(
         return graph.reshape(packed, (rows, kv_heads, lines * cell))
 
     shifts = []
-    if not product.is_float:
+    if not format.is_float:
         key_shift = graph.apply(RowShift("euclidean"), k)
         value_shift = graph.apply(RowShift("largest"), v)
         k, v = quantized(k, key_shift), quantized(v, value_shift)
@@ -61,6 +65,6 @@ def _lower(
             cached("value_shifts", value_shift, "tokens", 1, BLOCK_TOKENS, 1),
         ]
     queries = graph.apply(Pack(group, lines, cell), q, *shifts[:1])
-    keys = cached("keys", k, "tokens", lines, BLOCK_TOKENS, cell)
-    values = cached("values", v, "features", BLOCK_TOKENS // cell, operator.tiles[1].panel, cell)
+    keys = cached("keys", k, "tokens", lines, key_tile.panel, cell)
+    values = cached("values", v, "features", BLOCK_TOKENS // cell, value_tile.panel, cell)
     return graph.apply(operator, queries, keys, values, *addressing, *shifts)

@@ -5,20 +5,23 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tvm_qwen.compiler.ir.balance import by_largest, by_typical
+from tvm_qwen.compiler.ir.balance import BALANCES
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
+from tvm_qwen.compiler.ir.operator import Operator
 from tvm_qwen.compiler.ir.ops.elementwise import SUBTRACT
 from tvm_qwen.compiler.ir.ops.fixed import BITS, CHECK_FINITE, DEQUANTIZE, MAX_DEPTH, RowShift
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul, Role
-from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackInt8, PairSums
+from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackQuantized, PairSums
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.ops.views import Slice
 from tvm_qwen.compiler.ir.shapes import Dim, at_rows, broadcast_shapes, size
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics
-from tvm_qwen.schedules.tiles.tile import INT8_ACTIVATION_BITS, INT8_SCALED_BITS, Product
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.floats import FUSED
+from tvm_qwen.schedules.formats.format import QuantizedFormat, Scaling, WeightFormat
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 
@@ -65,10 +68,10 @@ def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
         batch, rows = [*batch, rows], 1
     elif len(shape_of(rhs)) == 2:
         batch, rows = [], math.prod(batch) * rows
-    if role == "router" and numerics in ("fixed", "int8"):
-        numerics = "fp32"
-    elif numerics == "int8" and not (is_constant and role == "general"):
-        numerics = "fixed"
+    if role == "router" and not FORMATS[numerics].is_float:
+        numerics = FUSED.name
+    elif not (is_constant and role == "general"):
+        numerics = FORMATS[numerics].at_run_time
     return MatmulShape(numerics, math.prod(batch), rows, columns, shape_of(rhs)[-2], is_constant)
 
 
@@ -109,14 +112,14 @@ class _Lowering:
         numerics, plan = self._choices[var]
         if isinstance(given := self._given.get(graph.name), MatmulPlan):
             plan = given
-        product = plan.product(numerics)
+        format = plan.tile(numerics).format
         (*_, rows, depth), columns = shape_of(lhs), shape_of(matrix)[-1]
         if depth > MAX_DEPTH:
             raise InputError(f"{graph.origin} sums {depth} products; the limit is {MAX_DEPTH}")
-        rhs = self._prepare(graph, matrix, role, product, plan.panel)
+        rhs = self._prepare(graph, matrix, role, format, plan.panel)
         tiled = TiledMatMul(numerics, rows, columns, depth, plan)
-        pack = Pack(plan.tile_rows, tiled.lines, product.lhs_cell)
-        if rhs.shift is None:
+        pack = Pack(plan.tile_rows, tiled.lines, format.lhs_cell)
+        if rhs.shift is None or format.row_scaling is None:
             sums = graph.apply(tiled, graph.apply(pack, lhs), rhs.packed, *chosen)
             return graph.apply(CHECK_FINITE, sums)
 
@@ -128,36 +131,35 @@ class _Lowering:
             # Each matrix of a batch has its own balance, so each needs its own left operand.
             batch = broadcast_shapes(shape_of(lhs)[:-2], shape_of(balance[0])[:-2])
             lhs = graph.broadcast(lhs, (*batch, rows, depth))
-        if product is Product.INT8:
-            shift = _largest_under(graph, INT8_ACTIVATION_BITS, lhs, *balance)
-        else:
-            shift = graph.apply(RowShift("sum" if role == "mixing" else "euclidean"), lhs, *balance)
+        scaling = Scaling("sum", BITS) if role == "mixing" else format.row_scaling
+        shift = _shift(graph, scaling, lhs, *balance)
         packed = graph.apply(pack, lhs, shift, *balance)
         sums = graph.apply(tiled, packed, rhs.packed, *chosen)
-        if product is Product.WINOGRAD:
+        if format.counts_pairs:
             excess = graph.transpose(_pair_sums(graph, rhs.packed, columns))
             sums = graph.apply(LESS_PAIRS, sums, _pair_sums(graph, packed, rows), picked(excess))
         column_shift = graph.transpose(rhs.shift)
         return graph.apply(DEQUANTIZE, sums, shift, picked(column_shift))
 
-    def _prepare(self, graph: Graph, matrix: Var, role: Role, product: Product, panel: int) -> _Rhs:
+    def _prepare(
+        self, graph: Graph, matrix: Var, role: Role, format: WeightFormat, panel: int
+    ) -> _Rhs:
         vectors = graph.transpose(matrix)
-        pack = Pack(panel, product.lhs_lines(shape_of(vectors)[-1]), product.rhs_cell)
-        if product.is_float:
+        pack: Operator = Pack(panel, format.lhs_lines(shape_of(vectors)[-1]), format.rhs_cell)
+        if format.weight_scaling is None:
             return _Rhs(graph.apply(pack, vectors))
-        balance = None if role == "scores" else self._balance(graph, matrix, role, product)
+        balance = None if role == "scores" else self._balance(graph, matrix, role, format)
         zero = graph.constant([[0]], "int32")
         unbalance = [] if balance is None else [graph.apply(SUBTRACT, zero, balance)]
-        if product is Product.INT8:
-            shift = _largest_under(graph, INT8_SCALED_BITS, vectors, *unbalance)
-            return _Rhs(graph.apply(PackInt8(panel), vectors, shift, *unbalance), shift, balance)
         if role == "mixing":
             shift = graph.constant([[BITS]], "int32")
         else:
-            shift = graph.apply(RowShift("euclidean"), vectors, *unbalance)
+            shift = _shift(graph, format.weight_scaling, vectors, *unbalance)
+        if isinstance(format, QuantizedFormat):
+            pack = PackQuantized(format.name, panel)
         return _Rhs(graph.apply(pack, vectors, shift, *unbalance), shift, balance)
 
-    def _balance(self, graph: Graph, matrix: Var, role: Role, product: Product) -> Var | None:
+    def _balance(self, graph: Graph, matrix: Var, role: Role, format: WeightFormat) -> Var | None:
         """For each feature, the exponent of its size in `matrix`, where that matters."""
         if role == "mixing" or not graph.is_constant(matrix):
             shifts = graph.apply(RowShift("largest"), matrix)
@@ -165,9 +167,8 @@ class _Lowering:
         name = graph.name_of(matrix)
         if name not in self._balances:
             self._progress.advance("Reading weights", len(self._balances) + 1, len(self._packed))
-            measure = by_typical if product is Product.INT8 else by_largest
             try:
-                self._balances[name] = measure(graph.value(matrix))
+                self._balances[name] = BALANCES[format.balance](graph.value(matrix))
             except ValueError as error:
                 raise InputError(f"{graph.origin}: {error}") from None
         uneven = self._balances[name]
@@ -179,9 +180,9 @@ class _Lowering:
         if graph.name_of(matrix) not in self._packed:
             return None
         numerics, plan = self._packed[graph.name_of(matrix)]
-        rhs = self._prepare(graph, matrix, "general", plan.product(numerics), plan.panel)
+        rhs = self._prepare(graph, matrix, "general", FORMATS[numerics], plan.panel)
         vectors, depth = shape_of(table)
-        rows = graph.apply(GatherPacked(vectors, depth, numerics == "int8"), rhs.packed, indices)
+        rows = graph.apply(GatherPacked(numerics, vectors, depth), rhs.packed, indices)
         if rhs.shift is None:
             return rows
         zero = graph.constant(0, "int32")
@@ -191,10 +192,10 @@ class _Lowering:
         return graph.apply(DEQUANTIZE, rows, graph.apply(Gather(), rhs.shift, indices), unbalance)
 
 
-def _largest_under(graph: Graph, bits: int, x: Var, *balance: Var) -> Var:
-    """The shift that brings each row's largest value just under 2^bits."""
-    shift = graph.apply(RowShift("largest"), x, *balance)
-    return graph.apply(SUBTRACT, shift, graph.constant(BITS - bits, "int32"))
+def _shift(graph: Graph, scaling: Scaling, x: Var, *balance: Var) -> Var:
+    shift = graph.apply(RowShift(scaling.norm), x, *balance)
+    spare = BITS - scaling.bits
+    return graph.apply(SUBTRACT, shift, graph.constant(spare, "int32")) if spare else shift
 
 
 def _pair_sums(graph: Graph, packed: Var, count: Dim) -> Var:

@@ -12,13 +12,8 @@ from tvm_qwen.compiler.ir.ops.elementwise import Elementwise
 from tvm_qwen.compiler.ir.ops.fixed import chunks, quantize
 from tvm_qwen.compiler.ir.ops.indexing import check_indices, checked_index
 from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType, ceil_div
-from tvm_qwen.schedules.tiles.tile import (
-    INT8_BIAS,
-    INT8_GROUP,
-    INT8_WEIGHT_LIMIT,
-    INT8_WEIGHT_LINES,
-    Product,
-)
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.arrays import Array
 
 
@@ -42,14 +37,6 @@ def unpacked(packed: Array) -> Array:
     """The vectors of a packed operand, with their padding: [..., vectors, K]."""
     *batch, _, lines, _, cell = packed.shape
     return packed.swapaxes(-2, -3).reshape(*batch, -1, lines * cell)
-
-
-def unpacked_int8(packed: Array) -> Array:
-    """The same for `PackInt8`: each weight times its group's scale."""
-    cells = unpacked(packed)
-    groups = cells.reshape(*cells.shape[:-1], -1, INT8_WEIGHT_LINES + 1)
-    weights = np.ascontiguousarray(groups[..., :-1]).view(np.uint8).astype(np.int32) - INT8_BIAS
-    return np.asarray(weights * groups[..., -1:]).reshape(*cells.shape[:-1], -1)
 
 
 def _padded(x: Array, axis: int, multiple: int) -> Array:
@@ -91,28 +78,23 @@ class Pack(Operator, name="tq.pack"):
 
 
 @dataclass(frozen=True)
-class PackInt8(Operator, name="tq.pack_int8"):
-    """Packs a constant as 8-bit weights with integer scales. Its shifts take it under 2^22."""
+class PackQuantized(Operator, name="tq.pack_quantized"):
+    """Packs a constant in a format that has an encoding of its own, after its shifts."""
 
     kind = Kind.ANCHOR
+    numerics: str
     panel: int
 
     def type(self, x: TensorType, *shifts: TensorType) -> TensorType:
-        lines = Product.INT8.rhs_lines(Product.INT8.lhs_lines(x.shape[-1]))
-        shape = (*x.shape[:-2], ceil_div(x.shape[-2], self.panel), lines, self.panel, 1)
-        return TensorType(shape, "int32")
+        format = FORMATS[self.numerics]
+        panels, lines = ceil_div(x.shape[-2], self.panel), format.lhs_lines(x.shape[-1])
+        shape = (*x.shape[:-2], panels, format.rhs_lines(lines), self.panel, format.rhs_cell)
+        return TensorType(shape, format.operand_dtype)
 
     def fold(self, x: Array, *shifts: Array) -> Array:
-        return _pack(x, shifts, self.type(TensorType(x.shape, "float32")), self._encode)
-
-    @staticmethod
-    def _encode(values: Array) -> Array:
-        groups = _padded(values, -1, INT8_GROUP).reshape(*values.shape[:-1], -1, INT8_GROUP)
-        largest = np.abs(groups).max(axis=-1, keepdims=True)
-        scales = np.maximum(np.ceil(largest / INT8_WEIGHT_LIMIT), 1)
-        weights = np.ascontiguousarray(np.rint(groups / scales) + INT8_BIAS, np.uint8)
-        cells = np.concatenate([weights.view("<i4"), scales.astype(np.int32)], axis=-1)
-        return cells.reshape(*values.shape[:-1], -1)
+        format, result = FORMATS[self.numerics], self.type(TensorType(x.shape, "float32"))
+        assert isinstance(format, QuantizedFormat)
+        return _pack(x, shifts, result, lambda part: format.encode(_padded(part, -1, format.step)))
 
 
 @dataclass(frozen=True)
@@ -151,13 +133,12 @@ class GatherPacked(Operator, name="tq.gather_packed"):
     """Vectors of a packed [vectors, depth] matrix, so that tied embeddings are stored once."""
 
     kind = Kind.ANCHOR
+    numerics: str
     vectors: int
     depth: int
-    is_int8: bool
 
     def type(self, packed: TensorType, indices: TensorType) -> TensorType:
-        dtype = "uint64" if packed.dtype == "int32" else packed.dtype
-        return TensorType((*indices.shape, self.depth), dtype)
+        return TensorType((*indices.shape, self.depth), FORMATS[self.numerics].sum_dtype)
 
     def fold(self, packed: Array, indices: Array) -> Array:
         check_indices(indices, self.vectors)
@@ -165,23 +146,17 @@ class GatherPacked(Operator, name="tq.gather_packed"):
             indices.astype(np.int64).reshape(-1) % self.vectors, packed.shape[-2]
         )
         alone = packed[panel, :, lane][:, :, None]
-        return (unpacked_int8 if self.is_int8 else unpacked)(alone)[:, : self.depth]
+        return FORMATS[self.numerics].decode(unpacked(alone))[:, : self.depth]
 
     def element(self, packed: Operand, indices: Operand) -> Element:
-        *_, panel, cell = packed.shape
+        panel = packed.shape[-2]
 
         def element(index: Index) -> Expr:
             vector, k = checked_index(indices[index[:-1]], self.vectors), index[-1]
 
-            def read(line: Expr, within: Expr = 0) -> Expr:
+            def read(line: Expr, within: Expr) -> Expr:
                 return packed[[vector // panel, line, vector % panel, within]]
 
-            if self.is_int8:
-                group = k // INT8_GROUP * (INT8_WEIGHT_LINES + 1)
-                byte = read(group + k % INT8_GROUP // 4).astype("int64") >> k % 4 * 8 & 255
-                value = (byte - INT8_BIAS) * read(group + INT8_WEIGHT_LINES).astype("int64")
-            else:
-                value = read(k // cell, k % cell)
-            return value.astype("uint64") if packed.dtype == "int32" else value
+            return FORMATS[self.numerics].weight(read, k)
 
         return element

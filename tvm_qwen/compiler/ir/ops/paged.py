@@ -5,6 +5,7 @@ the block table. So one kernel serves prefill, decoding and batches, with the sa
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,8 +30,9 @@ from tvm_qwen.compiler.ir.ops import fixed
 from tvm_qwen.compiler.ir.ops.indexing import checked_index
 from tvm_qwen.compiler.ir.ops.packing import unpacked
 from tvm_qwen.compiler.ir.shapes import Expr, TensorType, int64
+from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.tiles.intrinsic import emit_call
-from tvm_qwen.schedules.tiles.tile import Product, Tile
+from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.arrays import Array
 
 BLOCK_TOKENS = 32
@@ -109,26 +111,29 @@ class CachedAttention(Operator, name="tq.attention"):
 
     In fixed point the shifts of the queries, keys and values follow. One task takes the `group`
     query heads of a tile, which share their keys, so the cache is read once for all of them.
+    Where a tile does not divide the heads or a block's tokens, they are padded.
     """
 
     kind = Kind.OPAQUE
-    product: str
+    numerics: str
+    queries_per_key: int
     group: int
     columns: int
     head_dim: int
     window: int
 
     @property
-    def tiles(self) -> tuple[Tile, ...]:
-        product, padded = Product(self.product), -(-self.head_dim // self.columns) * self.columns
-        return (
-            Tile(product, self.group, self.columns, BLOCK_TOKENS),
-            Tile(product, self.group, self.columns, padded),
+    def tiles(self) -> tuple[TileShape, ...]:
+        """For the keys, and for the values."""
+        panels = (
+            -(-lanes // self.columns) * self.columns for lanes in (BLOCK_TOKENS, self.head_dim)
         )
+        format = FORMATS[self.numerics]
+        return tuple(TileShape(format, self.group, self.columns, panel) for panel in panels)
 
     def type(self, queries: TensorType, *others: TensorType) -> TensorType:
-        rows, kv_heads, groups, *_ = queries.shape
-        return TensorType((rows, kv_heads * groups * self.group, self.head_dim), "float32")
+        rows, kv_heads, *_ = queries.shape
+        return TensorType((rows, kv_heads * self.queries_per_key, self.head_dim), "float32")
 
     def fold(self, *operands: Array) -> Array:
         return np.stack([weights @ values for weights, values, _ in self._rows(*operands)])
@@ -150,7 +155,8 @@ class CachedAttention(Operator, name="tq.attention"):
             pages = table[sequence, : position // BLOCK_TOKENS + 1]
             seen = slice(max(position + 1 - self.window, 0) if self.window else 0, position + 1)
             # [KV heads, queries or tokens, features]
-            q, k = unpacked(queries[row]), unpacked(keys[pages].swapaxes(0, 1))
+            q = unpacked(queries[row])[:, : self.queries_per_key]
+            k = unpacked(keys[pages, :, :, :BLOCK_TOKENS].swapaxes(0, 1))
             v = np.concatenate([unpacked(values[page, :, None]).mT for page in pages], axis=1)
             q, k, v = (
                 x[..., : self.head_dim].astype(np.float64) for x in (q, k[:, seen], v[:, seen])
@@ -177,7 +183,11 @@ class _AttentionTask:
         self.op, self.row, self.head, self.part = op, row, head, part
         self.queries, self.keys, self.values, *rest = operands
         addressing, self.shifts = rest[:3], rest[3:]
-        self.product = Product(op.product)
+        self.format = FORMATS[op.numerics]
+        # The rows of the tile that are not padding.
+        self.count: Expr = op.group
+        if op.queries_per_key % op.group:
+            self.count = let("count", tirx.min(op.queries_per_key - part * op.group, op.group))
         self.where = _Row(row, addressing, self.keys.shape[0])
         self.end = self.where.position + 1
         self.start = let("start", tirx.max(self.end - op.window, 0)) if op.window else int64(0)
@@ -185,7 +195,7 @@ class _AttentionTask:
         self.end_block = self.where.position // BLOCK_TOKENS + 1
 
         capacity = addressing[-1].shape[1] * BLOCK_TOKENS
-        cell = self.product.lhs_cell
+        cell = self.format.lhs_cell
         self.scores = local("scores", (op.group, capacity), "float32")
         self.weights = local("weights", (capacity // cell, op.group, cell), self.keys.dtype)
         self.scales = local("scales", (op.group,), "float32")
@@ -195,7 +205,9 @@ class _AttentionTask:
 
     def emit(self, result: Operand) -> None:
         self._score()
-        with loop("query", self.op.group) as query:
+        if self.op.queries_per_key % self.op.group:
+            self._clear_weights()
+        with loop("query", self.count) as query:
             self._exponentiate(query)
             self._pack_weights(query)
         self._mix(result)
@@ -203,25 +215,35 @@ class _AttentionTask:
     def _visible(self, token: Expr) -> Expr:
         return tirx.all(self.start <= token, token < self.end)
 
+    def _blocks_tokens(self) -> AbstractContextManager[Expr]:
+        return loop("token", self.end_block * BLOCK_TOKENS, self.first_block * BLOCK_TOKENS)
+
+    def _clear_weights(self) -> None:
+        cell, zero = self.format.lhs_cell, literal(0, self.keys.dtype)
+        with self._blocks_tokens() as token, loop("query", self.op.group, self.count) as query:
+            store(self.weights, [token // cell, query, token % cell], zero)
+
     def _score(self) -> None:
         op, tile = self.op, self.op.tiles[0]
-        sums = local("dots", (op.group, op.columns), self.product.sum_dtype)
+        sums = local("dots", (op.group, op.columns), self.format.sum_dtype)
         scale = literal(op.head_dim**-0.5, "float32")
         queries = self.queries[[self.row, self.head, self.part, 0, 0, 0]]
         with loop("block", self.end_block, self.first_block) as block:
             page = self.where.page(block)
-            with loop("tile", BLOCK_TOKENS // op.columns) as n:
+            with loop("tile", tile.panel // op.columns) as n:
                 keys = self.keys[[page, self.head, 0, n * op.columns, 0]]
                 clear(sums)
                 emit_call(tile, sums[[0, 0]], queries, keys, self.keys.shape[2])
-                with loop("column", op.columns) as column:
+                left = BLOCK_TOKENS - n * op.columns
+                columns = op.columns if tile.panel == BLOCK_TOKENS else tirx.min(left, op.columns)
+                with loop("column", columns) as column:
                     lane = n * op.columns + column
                     token = block * BLOCK_TOKENS + lane
                     with T.If(self._visible(token)), T.Then():
                         cached = [page, self.head, 0, lane, 0]
                         if self.shifts:
                             store(self.balance, [token], fixed.BITS - self.shifts[2][cached])
-                        with loop("query", op.group) as query:
+                        with loop("query", self.count) as query:
                             dot = self._dot(sums[[query, column]], query, cached)
                             store(self.scores, [query, token], dot * scale)
 
@@ -248,8 +270,8 @@ class _AttentionTask:
         """Whole blocks are multiplied, so the tokens that are not visible get a weight of zero."""
         if self.shifts:
             store(self.weight_shifts, [query], self._sum_shift(query))
-        cell = self.product.lhs_cell
-        with loop("token", self.end_block * BLOCK_TOKENS, self.first_block * BLOCK_TOKENS) as token:
+        cell = self.format.lhs_cell
+        with self._blocks_tokens() as token:
             weight = self.scores[[query, token]]
             if self.shifts:
                 weight = fixed.quantize(weight, self.weight_shifts[[query]] + self.balance[[token]])
@@ -271,7 +293,7 @@ class _AttentionTask:
     def _mix(self, result: Operand) -> None:
         op, tile = self.op, self.op.tiles[1]
         tiles, lines = tile.panel // op.columns, self.values.shape[2]
-        sums = local("mixed", (tiles, op.group, op.columns), self.product.sum_dtype)
+        sums = local("mixed", (tiles, op.group, op.columns), self.format.sum_dtype)
         clear(sums)
         with loop("block", self.end_block, self.first_block) as block:
             page = self.where.page(block)
@@ -279,8 +301,8 @@ class _AttentionTask:
                 values = self.values[[page, self.head, 0, n * op.columns, 0]]
                 emit_call(tile, sums[[n, 0, 0]], self.weights[[block * lines, 0, 0]], values, lines)
 
-        first_head = (self.head * self.queries.shape[2] + self.part) * op.group
-        with loop("query", op.group) as query, loop("feature", op.head_dim) as feature:
+        first_head = self.head * op.queries_per_key + self.part * op.group
+        with loop("query", self.count) as query, loop("feature", op.head_dim) as feature:
             total = sums[[feature // op.columns, query, feature % op.columns]]
             if self.shifts:
                 mixed = fixed.dequantize(total, self.weight_shifts[[query]], fixed.BITS)

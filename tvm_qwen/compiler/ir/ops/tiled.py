@@ -13,7 +13,7 @@ from tvm.script.ir_builder import tirx as T
 
 from tvm_qwen.compiler.ir.kernel import Operand, block, clear, loop, scratch
 from tvm_qwen.compiler.ir.operator import Kind, Operator
-from tvm_qwen.compiler.ir.ops.packing import unpacked, unpacked_int8
+from tvm_qwen.compiler.ir.ops.packing import unpacked
 from tvm_qwen.compiler.ir.shapes import (
     Dim,
     Expr,
@@ -25,8 +25,7 @@ from tvm_qwen.compiler.ir.shapes import (
 )
 from tvm_qwen.schedules.choices import MatmulPlan, Numerics
 from tvm_qwen.schedules.tiles.intrinsic import Panel, emit_call, emit_sums
-from tvm_qwen.schedules.tiles.sums import tile_sums
-from tvm_qwen.schedules.tiles.tile import Product, Tile
+from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.arrays import Array
 
 # Of the right operand, unpacked at a time.
@@ -52,43 +51,40 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
         return "matmul"
 
     @property
-    def tile(self) -> Tile:
-        plan = self.plan
-        return Tile(plan.product(self.numerics), plan.tile_rows, plan.tile_columns, plan.panel)
+    def tile(self) -> TileShape:
+        return self.plan.tile(self.numerics)
 
     @property
-    def tiles(self) -> tuple[Tile, ...]:
+    def tiles(self) -> tuple[TileShape, ...]:
         return (self.tile,)
 
     @property
     def lines(self) -> int:
-        return self.tile.product.lhs_lines(self.depth)
+        return self.tile.format.lhs_lines(self.depth)
 
     def macs(self, *shapes: tuple[int, ...]) -> int:
         return math.prod(shapes[0]) * self.depth
 
     def type(self, lhs: TensorType, rhs: TensorType, *chosen: TensorType) -> TensorType:
         batch = broadcast_shapes(lhs.shape[:-4], chosen[0].shape if chosen else rhs.shape[:-4])
-        return TensorType((*batch, self.rows, self.columns), self.tile.product.sum_dtype)
+        return TensorType((*batch, self.rows, self.columns), self.tile.format.sum_dtype)
 
     def fold(self, *operands: Array) -> Array:
-        return self._by_panels(partial(tile_sums, self.tile.product), *operands)
+        return self._by_panels(self.tile.format.sums, *operands)
 
     def deviation(self, result: Array, *operands: Array) -> Array | None:
-        """NumPy has no FMA, and in float64 a partial sum is now and then rounded the other way."""
-        if self.tile.product is not Product.FMA:
-            return None
-        return 2.0**-22 * self._by_panels(lambda a, b: np.abs(a) @ np.abs(b).mT, *operands)
+        error = self.tile.format.sum_error
+        return self._by_panels(error, *operands) if error else None
 
     def _by_panels(
         self, multiply: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *chosen: Array
     ) -> Array:
         rows = unpacked(lhs)[..., : self.rows, :]
-        unpack = unpacked_int8 if self.tile.product is Product.INT8 else unpacked
         panels = rhs.shape[-4]
         step = max(1, _FOLD_ELEMENTS * panels // rhs.size)
         parts = (rhs[..., n : n + step, :, :, :][chosen] for n in range(0, panels, step))
-        sums = np.concatenate([multiply(rows, unpack(part)) for part in parts], axis=-1)
+        columns = (self.tile.format.decode(unpacked(part)) for part in parts)
+        sums = np.concatenate([multiply(rows, each) for each in columns], axis=-1)
         return sums[..., : self.columns]
 
     @contextmanager

@@ -1,0 +1,54 @@
+"""Float tiles in C, unrolled so that the sums are registers whatever becomes of arrays."""
+
+from tvm_qwen.schedules.formats.floats import FMA_BLOCK, FUSED, SEQUENTIAL
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+
+_FLOAT_REGISTERS = 32
+
+
+def _fused(shape: TileShape) -> str:
+    cells, advance = _cells(shape), _advance(shape)
+    return _function(
+        shape,
+        f"for (; lines > 0; lines -= {FMA_BLOCK}) {{",
+        *(f"  float s{n} = 0;" for _, _, n in cells),
+        f"  for (int64_t k = lines < {FMA_BLOCK} ? lines : {FMA_BLOCK}; k > 0; k--, {advance}) {{",
+        *(f"    s{n} = __builtin_fmaf(lhs[{i}], rhs[{j}], s{n});" for i, j, n in cells),
+        "  }",
+        *(f"  sums[{n}] += s{n};" for _, _, n in cells),
+        "}",
+    )
+
+
+def _sequential(shape: TileShape) -> str:
+    cells = _cells(shape)
+    return _function(
+        shape,
+        *(f"float s{n} = sums[{n}];" for _, _, n in cells),
+        f"for (; lines > 0; lines--, {_advance(shape)}) {{",
+        *(f"  s{n} += lhs[{i}] * rhs[{j}];" for i, j, n in cells),
+        "}",
+        *(f"sums[{n}] = s{n};" for _, _, n in cells),
+    )
+
+
+def _cells(shape: TileShape) -> list[tuple[int, int, int]]:
+    return [(i, j, i * shape.columns + j) for i in range(shape.rows) for j in range(shape.columns)]
+
+
+def _advance(shape: TileShape) -> str:
+    return f"lhs += {shape.rows}, rhs += {shape.panel}"
+
+
+def _function(shape: TileShape, *body: str) -> str:
+    return "\n".join([f"{shape.prototype} {{", *(f"  {line}" for line in body), "}", ""])
+
+
+def _fits_registers(shape: TileShape) -> bool:
+    return shape.rows * shape.columns + min(shape.rows, shape.columns) < _FLOAT_REGISTERS
+
+
+TILES = (
+    Tile(FUSED, _fused, suits=_fits_registers),
+    Tile(SEQUENTIAL, _sequential, suits=_fits_registers),
+)
