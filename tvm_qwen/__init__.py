@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tvm_qwen.api.generate import chat, generate
     from tvm_qwen.api.inspect import inspect
     from tvm_qwen.api.load import load
+    from tvm_qwen.api.new_board import new_board
     from tvm_qwen.api.run import run
     from tvm_qwen.api.tune import tune
     from tvm_qwen.api.validate import validate
@@ -40,6 +41,7 @@ __all__ = [
     "generate",
     "inspect",
     "load",
+    "new_board",
     "run",
     "tune",
     "validate",
@@ -59,6 +61,7 @@ _HOMES = {
     "generate": "api.generate",
     "inspect": "api.inspect",
     "load": "api.load",
+    "new_board": "api.new_board",
     "run": "api.run",
     "tune": "api.tune",
     "validate": "api.validate",

@@ -30,7 +30,8 @@ def test_each_command_has_help_and_a_function(cli, command):
     outcome = cli(command, "--help")
     assert outcome.status == 0
     assert ("--json" in outcome.out) == (command != "chat")
-    assert getattr(tvm_qwen, command).__name__ == command
+    function = command.replace("-", "_")
+    assert getattr(tvm_qwen, function).__name__ == function
 
 
 def test_no_submodule_can_shadow_the_public_names():
@@ -174,7 +175,7 @@ def test_a_signal_leaves_the_old_output_and_no_process(tiny, tmp_path, number, s
 def test_a_kill_while_writing_leaves_only_the_old_file(tmp_path):
     (tmp_path / "out").write_text("old")
     code = (
-        "import os, pathlib; from tvm_qwen.whole_file import whole_file\n"
+        "import os, pathlib; from tvm_qwen.system.whole_file import whole_file\n"
         "with whole_file(pathlib.Path('out')) as f: f.write(bytes(99999)); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False).returncode == -9

@@ -22,6 +22,7 @@ COMMANDS = {
     "bench": "time a model beside hand-written C",
     "inspect": "show the inputs, outputs and memory of a package or model",
     "export": "write a package as a stand-alone C project",
+    "new-board": "write a board of your own, with tiles to rewrite",
     "doctor": "check the tools, and show or clear the cache",
 }
 
@@ -112,7 +113,7 @@ def _dispatch(words: list[str], console: Console) -> int:
 
 
 def _add_command(parser: argparse.ArgumentParser, name: str) -> None:
-    module = importlib.import_module(f"tvm_qwen.cli.{name}")
+    module = importlib.import_module(f"tvm_qwen.cli.{name.replace('-', '_')}")
     module.add_arguments(parser)
     parser.set_defaults(execute=module.execute)
     if name != "chat":

@@ -25,21 +25,25 @@ def check_destination(output: Path) -> None:
     _check(output, _is_package, "is not a package")
 
 
-def check_vacant(output: Path) -> None:
+def check_vacant(output: Path, argument: str = "-o") -> None:
     """Refuses an `-o` that cannot be written, or that holds anything at all."""
-    _check(output, lambda _: False, "is not an empty folder")
+    _check(output, lambda _: False, "is not an empty folder", argument)
 
 
-def _check(output: Path, is_replaceable: Callable[[Path], bool], otherwise: str) -> None:
+def _check(
+    output: Path, is_replaceable: Callable[[Path], bool], otherwise: str, argument: str = "-o"
+) -> None:
     with os_errors(f"cannot write {output}"):
         target = Path(os.path.realpath(output))
         if os.path.lexists(target) and not (_is_empty_folder(target) or is_replaceable(target)):
             raise InputError(
                 f"{output} exists and {otherwise}, so it will not be replaced; "
-                "choose another -o, or remove it"
+                f"choose another {argument}, or remove it"
             )
         if Path.cwd().is_relative_to(target):
-            raise InputError(f"{output} holds the current folder; choose another -o, or leave it")
+            raise InputError(
+                f"{output} holds the current folder; choose another {argument}, or leave it"
+            )
         check_may_change(output, target)
 
 
