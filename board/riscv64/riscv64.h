@@ -16,6 +16,7 @@
 #define MSTATUS_FLOAT_ON (1 << 13)
 
 #ifndef __ASSEMBLER__
+#include <stdbool.h>
 #include <stdint.h>
 
 #define MMIO(type, address) (*(volatile type *)(uintptr_t)(address))
@@ -29,6 +30,12 @@
 
 /* Each board's own. It readies the line, with an interrupt for a received byte. */
 void uart_start(void);
+
+/* Of a board whose board.h defines BOARD_EMULATES_INSTRUCTIONS. start.S calls it for an illegal
+ * instruction, with x0 to x31 as they were. If it returns true, the hart goes on four bytes later
+ * with the registers as they are then, but for x0 and sp. It has 768 bytes of stack, must not
+ * trap, and must leave the float and vector registers alone. */
+bool emulate_instruction(uint32_t instruction, uint64_t registers[32]);
 
 /* interrupts.c */
 void route_uart_interrupt(void);

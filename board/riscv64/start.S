@@ -28,11 +28,44 @@ _start:
   csrw fcsr, zero
   tail start_hart
 
-/* Interrupts only ever end a wfi, so every trap is a fault and none returns. Kernels use gp and
- * tp as they like, and sp may be the very fault. */
+/* Interrupts only ever end a wfi, so every trap is a fault, unless the board emulates the
+ * instruction. Kernels use gp and tp as they like, and sp may be the very fault. */
   .balign 4
 trap:
   csrrw sp, mscratch, sp
+#ifdef BOARD_EMULATES_INSTRUCTIONS
+#define ALL_BUT_ZERO_AND_SP 1, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, \
+                            21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
+  addi sp, sp, -32 * 8
+  .irp n, 0, ALL_BUT_ZERO_AND_SP
+  sd x\n, \n * 8(sp)
+  .endr
+  csrr t0, mscratch
+  sd t0, 2 * 8(sp)
+  csrr t0, mcause
+  addi t0, t0, -2 /* an illegal instruction */
+  bnez t0, 1f
+
+  csrr s0, mepc /* mtval need not hold the instruction, which may be aligned to only two bytes */
+  lhu a0, 0(s0)
+  lh t0, 2(s0)
+  slli t0, t0, 16
+  or a0, a0, t0
+  mv a1, sp
+  call emulate_instruction
+  beqz a0, 1f
+
+  addi s0, s0, 4
+  csrw mepc, s0
+  .irp n, ALL_BUT_ZERO_AND_SP
+  ld x\n, \n * 8(sp)
+  .endr
+  addi sp, sp, 32 * 8
+  csrrw sp, mscratch, sp
+  mret
+1:
+  addi sp, sp, 32 * 8
+#endif
   csrrw a0, mscratch, sp
   tail report_trap
 
