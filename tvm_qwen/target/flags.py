@@ -14,7 +14,7 @@ INCLUDE_FLAGS = ("-Icrt_runtime/include", "-Iboard", "-Isrc")
 _EVERYWHERE = (
     "-std=gnu11",
     "-O2",
-    "-g1",
+    "-g",
     "-Wall",
     "-Werror",
     # The numerics mode decides which operations fuse, and fmaf and sqrtf are single instructions.
@@ -88,8 +88,10 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
 
 def link_flags(family: Family, board: BoardSpec) -> list[str]:
     """What follows the objects on the linker's command line."""
+    # Debug sections are most of the file, and none of what is loaded.
+    small = ["-Wl,--gc-sections", "-Wl,--compress-debug-sections=zlib"]
     if board.isa == "host":
-        return ["-Wl,--gc-sections", "-lm"]
+        return [*small, "-lm"]
     # GCC finds libgcc by the exact name of a stock architecture.
     support = {"zig": [], "clang": ["-fuse-ld=lld"], "gcc": ["-march=rv64imafdc", "-lgcc"]}
-    return ["-nostdlib", "-static", "-Wl,--gc-sections", "-T", "board/link.ld", *support[family]]
+    return ["-nostdlib", "-static", *small, "-T", "board/link.ld", *support[family]]
