@@ -120,7 +120,7 @@ def test_each_slice_of_an_image_keeps_its_own_plan(tmp_path):
     package = build_slices(tmp_path / "p", slices, ONE_HART, Toolchain(load_board("qemu-virt")))
     bodies = (package.path / "src/kernels.c").read_text()
     for entry, mark in zip(
-        package.program.entries, ("_2x4_", "_3x4_", "< 2L", "< 3L"), strict=True
+        package.program.entries, ("_2x4_", "_3x4_", "< 2;", "< 3;"), strict=True
     ):
         kernel = entry.calls[-1].kernel
         assert mark in bodies[bodies.index(f"{kernel}_body") : bodies.rindex(f"{kernel}_body")]

@@ -90,6 +90,8 @@ class Saboteur:
         for kernel, function in Definitions.of(self._package).functions.items():
             (parameters,) = re.findall(rf"(?m)^void {kernel}\(([^)]*)\)", source)
             source = source.replace(f"\nvoid {kernel}(", f"\nstatic void right_{kernel}(")
+            # Under other names, since a kernel's own may be those of the faults' variables.
+            parameters = re.sub(r"\*(\w+)", r"*the_\1", parameters)
             names = re.findall(r"(\w+)\s*(?:,|$)", parameters)
             shape, dtype = TensorType.of(function.body.body)
             sizes = ", ".join(str(math.prod(at_rows(shape, n))) for n in range(self._rows + 1))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.compiler.codegen.image import build_package
-from tvm_qwen.compiler.codegen.kernel_c import KernelSource, kernel_source
+from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
 from tvm_qwen.compiler.codegen.sources import generate_sources
 from tvm_qwen.compiler.codegen.tiles import tile_uses
 from tvm_qwen.compiler.extensions import Extensions
@@ -16,6 +16,7 @@ from tvm_qwen.compiler.frontend.model import Model, import_model
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.ir.function import Function, Origin
+from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.context import Context
@@ -55,7 +56,8 @@ class Blueprint:
     options: CompileOptions
     target: Target
     calls: CallList
-    kernels: Sequence[KernelSource]
+    # Each kernel by its name, lowered as far as the size of its stack takes.
+    loops: Mapping[str, Expr]
     program: Program
     memory_map: MemoryMap
     dumps: Mapping[str, str]
@@ -92,7 +94,7 @@ def design(
     plans: Mapping[str, MatmulPlan | RowPlan] | None = None,
     progress: Progress = SILENT,
 ) -> Blueprint:
-    """Runs the passes, prints the kernels and plans the memory. `rules` come before ours."""
+    """Runs the passes, lowers the kernels and plans the memory. `rules` come before ours."""
     target = options.resolve_target()
     dumps: dict[str, str] = {}
 
@@ -116,21 +118,21 @@ def design(
     if "tir" in options.dump_code:
         dumps["tir.txt"] = "\n\n".join(kernel.function.script() for kernel in calls.kernels)
 
-    kernels = []
+    loops = {}
     for kernel in calls.kernels:
-        kernels.append(kernel_source(kernel))
-        progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
-    arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, _stack_bytes(calls, kernels)
+        loops[kernel.name] = to_loops(kernel.function)
+        progress.advance("Lowering kernels", len(loops), len(calls.kernels), kernel.name)
+    arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, _stack_bytes(calls, loops)
     memory_map = plan_memory(
         target.board, target.harts, [weight.nbytes for weight in calls.weights], *arenas
     )
     program = Program(calls.entries, *arenas)
-    return Blueprint(model, options, target, calls, kernels, program, memory_map, dumps)
+    return Blueprint(model, options, target, calls, loops, program, memory_map, dumps)
 
 
-def _stack_bytes(calls: CallList, sources: Sequence[KernelSource]) -> int:
+def _stack_bytes(calls: CallList, loops: Mapping[str, Expr]) -> int:
     """The largest frame of any kernel."""
-    frames = {k.name: source.stack_bytes for k, source in zip(calls.kernels, sources, strict=True)}
+    frames = {name: stack_bytes(function) for name, function in loops.items()}
     for call in (call for entry in calls.entries for call in entry.calls):
         if frames[call.kernel] > _MAX_FRAME_BYTES:
             raise InputError(
@@ -145,7 +147,7 @@ def build(
 ) -> CompileResult:
     calls, memory_map, options = blueprint.calls, blueprint.memory_map, blueprint.options
     offsets = memory_map.weight_offsets
-    sources = generate_sources(calls, blueprint.kernels, offsets, blueprint.target)
+    sources = generate_sources(calls, blueprint.loops, offsets, blueprint.target, progress)
     dumps = dict(blueprint.dumps)
     if "c" in options.dump_code:
         dumps |= {name: text for name, text in sources.items() if not name.endswith(".S")}

@@ -1,6 +1,8 @@
 """The model's own names, made safe for C."""
 
+import itertools
 import re
+import textwrap
 from collections.abc import Iterable
 
 C_TYPES = {
@@ -11,13 +13,33 @@ C_TYPES = {
     "float64": "double",
 } | {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
+COLUMNS = 100
+
+# As TVM prints them.
+TYPE = r"(?:u?int\d+_t|bool|half|float|double|void)"
+DECLARATION = re.compile(rf"\b(?P<type>{TYPE})(?P<pointer>\**) +(?P<name>\w+)\b(?!\()")
+
 _MAX_LENGTH = 120
 
 
+def plain(text: str) -> str:
+    """Text that cannot end, continue or reorder a comment."""
+    return re.sub(r"[^\w .,:;#=+\-/\[\]()]", "_", text[:_MAX_LENGTH], flags=re.ASCII)
+
+
 def comment(text: str) -> str:
-    """A comment that no text can end, continue or reorder."""
-    plain = re.sub(r"[^\w .,:;#=+\-/\[\]()]", "_", text[:_MAX_LENGTH], flags=re.ASCII)
-    return f"/* {plain} */"
+    return f"/* {plain(text)} */"
+
+
+def block_comment(lines: Iterable[str], indent: str = "") -> str:
+    """A comment that fits the columns. The model's names in `lines` must be `plain`."""
+    width = COLUMNS - len(f"{indent}/*  */")
+    wrapped = (
+        textwrap.wrap(line, width, subsequent_indent=" " * 12, break_on_hyphens=False) or [""]
+        for line in lines
+    )
+    text = f"\n{indent} * ".join(itertools.chain(*wrapped)).replace("* \n", "*\n")
+    return f"{indent}/* {text} */"
 
 
 def identifiers(prefix: str, names: Iterable[str]) -> list[str]:

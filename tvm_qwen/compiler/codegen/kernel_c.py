@@ -1,130 +1,124 @@
-"""Lowers a scheduled kernel, and has TVM print it as plain C functions."""
+"""Has TVM print a lowered kernel as plain C functions."""
 
-import math
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import tvm
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, tirx
 
+from tvm_qwen.compiler.codegen.c_expressions import tidy
+from tvm_qwen.compiler.codegen.c_text import DECLARATION
+from tvm_qwen.compiler.codegen.c_variables import Variables
+from tvm_qwen.compiler.codegen.lowering import TARGET, find, over_pointers, to_flat
 from tvm_qwen.compiler.ir.shapes import Expr
-from tvm_qwen.compiler.passes.kernels import Kernel
 
-_TARGET = tvm.target.Target("c")
-_TO_LOOPS = tvm.transform.Sequential(
-    [
-        tirx.transform.BindTarget(_TARGET),
-        s_tir.transform.LowerInitBlock(),
-        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.CompactBufferAllocation(),
-        s_tir.transform.LowerMatchBuffer(),
-        tirx.transform.StmtSimplify(),
-        s_tir.transform.LowerOpaqueBlock(),
-    ]
-)
-_TO_FLAT = tvm.transform.Sequential(
-    [
-        tirx.transform.FlattenBuffer(),
-        tirx.transform.StmtSimplify(),
-        tirx.transform.RemoveNoOp(),
-        tirx.transform.LowerIntrin(),
-    ]
-)
+# What the text of any kernel relies on.
+PRELUDE = """\
+#include "tq_fixed.h"
+
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
+/* A reduction sets its total in its first round. */
+#pragma GCC diagnostic ignored "-Wuninitialized"
+
+/* Has the harts share loop_body(task, ...), for each task from 0 to tasks - 1. */
+#define PARALLEL(loop, tasks, ...) \\
+  TVMBackendParallelLaunch(loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
+"""
 
 
 @dataclass(frozen=True)
 class KernelSource:
-    """The C function `void name(void *buffer, ..., int64_t rows)`, and what it needs."""
+    """The C function `void name(T *buffer, ..., int64_t rows)`, after what it needs."""
 
     prototype: str
+    # The buffers' names in C.
+    buffers: Sequence[str]
     text: str
-    stack_bytes: int
 
 
-def kernel_source(kernel: Kernel) -> KernelSource:
-    function = _run(_TO_FLAT, _with_pointers(_run(_TO_LOOPS, kernel.function)))
-    *pointers, rows = function.params
-    names = [pointer.name for pointer in pointers]
-    prototype = f"void {kernel.name}({''.join(f'void *{n}, ' for n in names)}int64_t rows)"
+@dataclass(frozen=True)
+class _ParallelLoop:
+    """The body of a loop, as a function of its counter and of what it uses from outside."""
 
-    *declarations, last = tirx.stmt_list(function.body)
-    is_parallel = (
-        isinstance(last, tirx.For)
-        and last.kind == tirx.ForKind.PARALLEL
-        and all(isinstance(each, tirx.DeclBuffer) for each in declarations)
-    )
-    if is_parallel:
-        task = tirx.Var("task", "int64")
-        body = tvm_ffi.structural_map(
-            last.body, (tirx.Var, lambda var: task if var.same_as(last.loop_var) else var)
-        )
-        parts = [
-            _print(f"{kernel.name}_body", [task, *function.params], [*declarations, body]),
-            _print(f"{kernel.name}_tasks", [rows], [tirx.Return(last.extent)], "int64"),
-            _launcher(kernel.name, prototype, names),
-        ]
-    else:
-        call = f"{kernel.name}_body({', '.join([*names, 'rows'])})"
-        parts = [
-            _print(f"{kernel.name}_body", function.params, [function.body]),
-            f"{prototype} {{ {call}; }}\n",
-        ]
-    return KernelSource(prototype, "\n".join(parts), _stack_bytes(function))
+    name: str
+    function: Expr
 
 
-def _run(passes: Expr, function: Expr) -> Expr:
-    return passes(tvm.IRModule({"main": function}))["main"]
+def kernel_source(name: str, loops: Expr, result: int) -> KernelSource:
+    """`loops` is from `lowering.to_loops`, and `result` is the index of its result's buffer."""
+    variables = Variables(name)
+    function = to_flat(variables.with_placeholders(loops))
+    pointers = function.params[:-1]
+    function, parallel = _outlined(name, function)
+    for loop in parallel:
+        variables.prefer(loop.function.params[0], "task")
+    printed = [_print(name, function), *(_print(f"{p.name}_body", p.function) for p in parallel)]
+    named = variables.named(printed)
+
+    buffers = [variables[pointer] for pointer in pointers]
+    stored = {store.buffer for store in find(loops.body, tirx.BufferStore)}
+    inputs = {
+        buffer for buffer, var in zip(buffers, loops.params, strict=False) if var not in stored
+    } - {buffers[result]}
+    kernel, *bodies = (_with_const(text, inputs) for text in named)
+    kernel = re.sub(rf"\b({name}\w*)_launch\(", r"PARALLEL(\1, ", kernel)
+    parts = []
+    for loop, body in zip(parallel, bodies, strict=True):
+        parts += [f"static {body}", _task(loop.name, body)]
+    return KernelSource(kernel.partition(" {\n")[0], buffers, "\n".join([*parts, kernel]))
 
 
-def _with_pointers(function: Expr) -> Expr:
-    """Takes buffers as bare pointers. `tirx.build` would give TVM's packed calling convention."""
-    *buffers, rows = function.params
-    pointers = [
-        tirx.Var(f"{each.name}_data", tirx.buffer_data_pointer_type(each)) for each in buffers
-    ]
-    declarations = [
-        tirx.DeclBuffer(buffer, data=pointer)
-        for buffer, pointer in zip(buffers, pointers, strict=True)
-    ]
-    body = tirx.stmt_seq(*declarations, function.body)
-    return tirx.PrimFunc([*pointers, rows], body, attrs=function.attrs)
+def _outlined(name: str, function: Expr) -> tuple[Expr, list[_ParallelLoop]]:
+    """Makes a launch of each parallel loop that lies in no other, since tasks launch no tasks."""
+    outlined: list[_ParallelLoop] = []
+    # The loops take the kernel's buffers in the order that it does.
+    declared = [each.buffer for each in find(function.body, tirx.DeclBuffer)]
+    rank = {var: n for n, var in enumerate(declared)}
+
+    def launch(loop: Expr) -> Expr:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        # With `rows` there is always at least one.
+        used = dict.fromkeys([*tirx.analysis.undefined_vars(loop.body), function.params[-1]])
+        used.pop(loop.loop_var, None)
+        operands = sorted(used, key=lambda var: rank.get(var, len(rank)))
+        label = f"{name}_loop{len(outlined) + 1}" if outlined else name
+        outlined.append(_ParallelLoop(label, over_pointers([loop.loop_var, *operands], loop.body)))
+        arguments = (var.data if tirx.is_buffer_var(var) else var for var in operands)
+        return tirx.Evaluate(tirx.call_extern("void", f"{label}_launch", loop.extent, *arguments))
+
+    return tvm_ffi.structural_map(function, (tirx.For, launch), order="pre"), outlined
 
 
-def _print(name: str, parameters: list[Expr], body: list[Expr], result: str = "void") -> str:
-    function = tirx.PrimFunc(parameters, tirx.stmt_seq(*body), ret_type=ir.PrimType(result))
+def _print(name: str, function: Expr) -> str:
+    function = tirx.PrimFunc(function.params, function.body, ret_type=ir.PrimType("void"))
     module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
-    text = tvm.get_global_func("target.build.c")(module, _TARGET).inspect_source()
+    text = tvm.get_global_func("target.build.c")(module, TARGET).inspect_source()
     # Only the definition is wanted: the rest is TVM's own runtime, and guesses at prototypes.
-    definition = re.search(rf"(?ms)^TVM_DLL (\w+ {name}\([^;]*?\) \{{$.*?^\}}$)", text)
+    definition = re.search(rf"(?ms)^TVM_DLL (void {name}\([^;]*?\) \{{$.*?^\}}$)", text)
     assert definition, text
-    return "static " + re.sub(r"\(int64_t\)(\d+)\b", r"\1L", definition[1]) + "\n"
+    return tidy(definition[1]) + "\n"
 
 
-def _launcher(name: str, prototype: str, buffers: list[str]) -> str:
-    unpacked = "".join(f"call->buffers[{n}], " for n in range(len(buffers)))
+def _with_const(function: str, inputs: Collection[str]) -> str:
+    """TensorIR has no `const`."""
+    head, brace, body = function.partition("{")
+    head = DECLARATION.sub(lambda found: "const " * (found["name"] in inputs) + found[0], head)
+    return head + brace + body
+
+
+def _task(name: str, body: str) -> str:
+    """The runtime hands a task one pointer, and this unpacks it for the function `body`."""
+    _, *fields = body[body.index("(") + 1 : body.index(")")].split(", ")
+    operands = (f"operands->{field.split()[-1]}" for field in fields)
     return f"""\
-static void {name}_task(int64_t task, void *closure) {{
-  const struct kernel_call *call = closure;
-  {name}_body(task, {unpacked}call->rows);
-}}
+struct {name}_operands {{ {"; ".join(fields)}; }};
 
-{prototype} {{
-  struct kernel_call call = {{(void *[]){{{", ".join(buffers)}}}, rows}};
-  TVMBackendParallelLaunch({name}_task, &call, {name}_tasks(rows));
+static void {name}_task(int64_t task, void *closure) {{
+  const struct {name}_operands *operands = closure;
+  {name}_body(task, {", ".join(operands)});
 }}
 """
-
-
-def _stack_bytes(function: Expr) -> int:
-    sizes = []
-
-    def measure(allocation: Expr) -> None:
-        buffer = allocation.buffer
-        itemsize = np.dtype(str(buffer.dtype)).itemsize
-        sizes.append(math.prod(int(extent) for extent in buffer.shape) * itemsize)
-
-    tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, measure))
-    return sum(sizes)

@@ -1,49 +1,78 @@
 """The files under a package's src/: entries, kernels and tiles."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from tvm_qwen.compiler.codegen.c_text import C_TYPES, comment, identifiers
-from tvm_qwen.compiler.codegen.kernel_c import KernelSource
+from tvm_qwen.compiler.codegen.c_layout import laid_out
+from tvm_qwen.compiler.codegen.c_text import C_TYPES, block_comment, comment, identifiers
+from tvm_qwen.compiler.codegen.kernel_c import PRELUDE, KernelSource, kernel_source
+from tvm_qwen.compiler.codegen.kernel_comments import kernel_comment, owner
 from tvm_qwen.compiler.codegen.tiles import tile_sources
+from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.program import Entry, Tensor
+from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.target import Target
 
 _KERNELS_PREAMBLE = """\
-/* The model's distinct kernels, as TVM prints them. Each `_body` is one task of a parallel loop,
- * or the whole of a small kernel. */
+/* The model's distinct kernels, printed by TVM. Operands are dense and row-major.
+ * A kernel that the harts share has its arithmetic in NAME_body, which does one task. */
 #include "kernels.h"
 #include "tiles.h"
-#include "tq_fixed.h"
+"""
 
-#pragma GCC diagnostic ignored "-Wunused-variable"
-#pragma GCC diagnostic ignored "-Wparentheses"
+_MODEL_PREAMBLE = """\
+/* The model's entries: every kernel call, in order, under the model's own names. */
+#include "model.h"
+#include "kernels.h"
 
-#define min(a, b) ({ __auto_type a_ = (a); __auto_type b_ = (b); a_ < b_ ? a_ : b_; })
-#define max(a, b) ({ __auto_type a_ = (a); __auto_type b_ = (b); a_ > b_ ? a_ : b_; })
-
-struct kernel_call {
-  void **buffers;
-  int64_t rows;
-};
+#define TENSOR(name) ((void *)tensors->name)
+#define WEIGHTS(offset) ((void *)(memory->weights + (offset)))
+#define STATE(offset) ((void *)(memory->state + (offset)))
+#define WORKSPACE(offset) ((void *)(memory->workspace + (offset)))
+/* Faults and profiles know a call by its index. */
+#define CALL(index, kernel, ...) (tq_begin_call(index), kernel(__VA_ARGS__, rows))
 """
 
 
 def generate_sources(
-    calls: CallList, kernels: Sequence[KernelSource], weight_offsets: Sequence[int], target: Target
+    calls: CallList,
+    loops: Mapping[str, Expr],
+    weight_offsets: Sequence[int],
+    target: Target,
+    progress: Progress,
 ) -> dict[str, str]:
+    """`loops` has the result of `lowering.to_loops` for each kernel's name."""
+    kernels = {}
+    for kernel in calls.kernels:
+        result = 0 if kernel.in_place else -1
+        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result)
+        progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
+    prototypes = (f"{kernel.prototype};" for kernel in kernels.values())
     return {
         "model.h": _header("model", [_declaration(entry) for entry in calls.entries]),
-        "model.c": _model(calls, weight_offsets),
-        "kernels.h": _header("kernels", [f"{kernel.prototype};" for kernel in kernels]),
-        "kernels.c": "\n".join([_KERNELS_PREAMBLE, *(kernel.text for kernel in kernels)]),
+        "model.c": _model(calls, kernels, weight_offsets),
+        "kernels.h": laid_out(_header("kernels", prototypes, include="tq_math.h")),
+        "kernels.c": laid_out(_kernels(calls, kernels)),
         **tile_sources(calls, target),
     }
 
 
-def _header(name: str, declarations: Iterable[str]) -> str:
+def _kernels(calls: CallList, sources: Mapping[str, KernelSource]) -> str:
+    uses = defaultdict(list)
+    for entry in calls.entries:
+        for call in entry.calls:
+            uses[call.kernel].append(call)
+    parts = [_KERNELS_PREAMBLE + PRELUDE]
+    for kernel in calls.kernels:
+        source = sources[kernel.name]
+        parts.append(f"{kernel_comment(kernel, source.buffers, uses[kernel.name])}\n{source.text}")
+    return "\n".join(parts)
+
+
+def _header(name: str, declarations: Iterable[str], include: str = "tq_model.h") -> str:
     guard = f"TQ_GENERATED_{name.upper()}_H"
-    lines = [f"#ifndef {guard}", f"#define {guard}", "", '#include "tq_model.h"', ""]
+    lines = [f"#ifndef {guard}", f"#define {guard}", "", f'#include "{include}"', ""]
     return "\n".join([*lines, *declarations, "", "#endif", ""])
 
 
@@ -84,17 +113,14 @@ def _declaration(entry: Entry) -> str:
     return "\n".join([*lines, ""])
 
 
-def _model(calls: CallList, weight_offsets: Sequence[int]) -> str:
+def _model(
+    calls: CallList, kernels: Mapping[str, KernelSource], weight_offsets: Sequence[int]
+) -> str:
     table = [f"    {{serve_{entry.name}, {entry.max_rows}}}," for entry in calls.entries]
     return "\n".join(
         [
-            "/* The model's entries: every kernel call, in order, under the model's own names. */",
-            '#include "model.h"\n#include "kernels.h"\n',
-            "#define WEIGHTS(offset) ((void *)(memory->weights + (offset)))",
-            "#define STATE(offset) (memory->state + (offset))",
-            "#define WORKSPACE(offset) (memory->workspace + (offset))",
-            "#define CALL(index, kernel, ...) (tq_begin_call(index), kernel(__VA_ARGS__, rows))\n",
-            *(_entry(e, calls.arguments[e.name], weight_offsets) for e in calls.entries),
+            _MODEL_PREAMBLE,
+            *(_entry(e, calls.arguments[e.name], kernels, weight_offsets) for e in calls.entries),
             *(_server(entry) for entry in calls.entries),
             "const struct tq_entry tq_entries[] = {",
             *table,
@@ -105,23 +131,31 @@ def _model(calls: CallList, weight_offsets: Sequence[int]) -> str:
 
 
 def _entry(
-    entry: Entry, arguments: Sequence[Sequence[Tensor]], weight_offsets: Sequence[int]
+    entry: Entry,
+    arguments: Sequence[Sequence[Tensor]],
+    kernels: Mapping[str, KernelSource],
+    weight_offsets: Sequence[int],
 ) -> str:
     inputs, outputs = _fields(entry)
     fields: Mapping[str, str] = {t.name: name for name, t in (outputs | inputs).items()}
 
     def pointer(tensor: Tensor) -> str:
         if tensor.arena == "io":
-            return f"(void *)tensors->{fields[tensor.name]}"
+            return f"TENSOR({fields[tensor.name]})"
         offset = weight_offsets[tensor.offset] if tensor.arena == "weights" else tensor.offset
         return f"{tensor.arena.upper()}({offset:#x})"
 
     lines = [f"{_signature(entry)} {{"]
-    owner = None
+    heading = ""
     for index, (call, tensors) in enumerate(zip(entry.calls, arguments, strict=True)):
-        if owner != (owner := ": ".join(filter(None, dict.fromkeys([call.module, call.node])))):
-            lines.append(f"  {comment(owner)}")
-        lines.append(f"  CALL({index}, {call.kernel}, {', '.join(map(pointer, tensors))});")
+        if heading != (heading := owner(call)):
+            lines += [*([""] if index else []), block_comment([heading or "no node"], indent="  ")]
+        *leading, last = map(pointer, tensors)
+        pointers = [*(f"{each}," for each in leading), f"{last});"]
+        width = max(map(len, pointers))
+        lines.append(f"  CALL({index}, {call.kernel},")
+        for text, role in zip(pointers, kernels[call.kernel].buffers, strict=True):
+            lines.append(f"       {text:{width}} {comment(role)}")
     return "\n".join([*lines, "}", ""])
 
 

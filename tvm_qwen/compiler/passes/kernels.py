@@ -17,6 +17,7 @@ from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.fuse import Group
+from tvm_qwen.compiler.passes.roles import buffer_roles
 from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
 from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
@@ -145,9 +146,8 @@ def _relax(function: Function, group: Group) -> Expr:
 def _tensor_ir(function: Function, group: Group, name: str) -> Expr:
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_name(name)
-        values = {
-            var: parameter(f"in{n}", *TensorType.of(var)) for n, var in enumerate(group.buffers)
-        }
+        roles = buffer_roles(function, group)
+        values = {var: parameter(role, *TensorType.of(var)) for var, role in roles.items()}
         for var in group.scalars:
             shape, dtype = TensorType.of(var)
             element = literal(function.weights[var].load().item(), dtype)

@@ -57,7 +57,7 @@ def test_a_convolution_from_tvms_own_importer(tmp_path, keep_params_in_input):
     outputs, result = outputs_of(module, tmp_path, inputs)
     np.testing.assert_allclose(outputs["output_0"], expected, atol=1e-6)
     assert result.legalized_operators == ("relax.nn.conv2d", "relax.nn.max_pool2d")
-    assert "TVMBackendParallelLaunch(conv2d" in (tmp_path / "p/src/kernels.c").read_text()
+    assert "PARALLEL(conv2d" in (tmp_path / "p/src/kernels.c").read_text()
 
 
 @I.ir_module

@@ -123,9 +123,9 @@ class RowShift(Operator, name="tq.row_shift"):
         return element
 
 
-def dequantize(total: Expr, first: Expr, second: Expr) -> Expr:
+def dequantize(total: Expr, row_shift: Expr, column_shift: Expr) -> Expr:
     """The float for a sum of products whose factors have these two shifts."""
-    return c_call("float32", "tq_dequantize", total, first + second)
+    return c_call("float32", "tq_dequantize", total, row_shift + column_shift)
 
 
 def _dequantized(total: Array, first: Array, second: Array) -> Array:

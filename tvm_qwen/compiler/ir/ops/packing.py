@@ -121,8 +121,8 @@ class PairSums(Operator, name="tq.pair_sums"):
         return reduce("pairs", (*leading, panel, lines), literal(0, "uint64"), add).element
 
 
-def _less(total: Expr, lhs_pairs: Expr, rhs_pairs: Expr) -> Expr:
-    return total - lhs_pairs - rhs_pairs
+def _less(total: Expr, row_pairs: Expr, column_pairs: Expr) -> Expr:
+    return total - row_pairs - column_pairs
 
 
 LESS_PAIRS = Elementwise("tq.less_pairs", _less, _less)

@@ -85,8 +85,9 @@ class CacheStore(Operator, name="tq.cache_store"):
     def type(self, cache: TensorType, *others: TensorType) -> TensorType:
         return cache
 
-    def fold(self, cache: Array, x: Array, *addressing: Array) -> Array:
-        positions, sequences, table = addressing
+    def fold(
+        self, cache: Array, x: Array, positions: Array, sequences: Array, table: Array
+    ) -> Array:
         row, head, feature = np.ix_(*map(range, x.shape))
         block, token = np.divmod(positions[row], BLOCK_TOKENS)
         lane, k = (token, feature) if self.panel_of == "tokens" else (feature, token)
@@ -131,7 +132,18 @@ class CachedAttention(Operator, name="tq.attention"):
         format = FORMATS[self.numerics]
         return tuple(TileShape(format, self.group, self.columns, panel) for panel in panels)
 
-    def type(self, queries: TensorType, *others: TensorType) -> TensorType:
+    def type(
+        self,
+        queries: TensorType,
+        keys: TensorType,
+        values: TensorType,
+        positions: TensorType,
+        sequences: TensorType,
+        table: TensorType,
+        query_shifts: TensorType | None = None,
+        key_shifts: TensorType | None = None,
+        value_shifts: TensorType | None = None,
+    ) -> TensorType:
         rows, kv_heads, *_ = queries.shape
         return TensorType((rows, kv_heads * self.queries_per_key, self.head_dim), "float32")
 

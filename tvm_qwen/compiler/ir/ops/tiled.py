@@ -65,8 +65,11 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
     def macs(self, *shapes: tuple[int, ...]) -> int:
         return math.prod(shapes[0]) * self.depth
 
-    def type(self, lhs: TensorType, rhs: TensorType, *chosen: TensorType) -> TensorType:
-        batch = broadcast_shapes(lhs.shape[:-4], chosen[0].shape if chosen else rhs.shape[:-4])
+    def type(
+        self, packed_rows: TensorType, packed_columns: TensorType, *chosen: TensorType
+    ) -> TensorType:
+        matrices = chosen[0].shape if chosen else packed_columns.shape[:-4]
+        batch = broadcast_shapes(packed_rows.shape[:-4], matrices)
         return TensorType((*batch, self.rows, self.columns), self.tile.format.sum_dtype)
 
     def fold(self, *operands: Array) -> Array:

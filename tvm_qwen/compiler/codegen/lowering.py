@@ -1,0 +1,109 @@
+"""Takes a scheduled kernel from blocks to loops over flat buffers, in two steps.
+
+The first settles the size of its stack, which is all that planning memory needs.
+"""
+
+import math
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import s_tir, sym, tirx
+
+from tvm_qwen.compiler.ir.shapes import Expr
+from tvm_qwen.system.errors import InputError
+
+TARGET = tvm.target.Target("c")
+
+_PLACE_BUFFERS = [
+    s_tir.transform.CanonicalizeLoop(),
+    s_tir.transform.LowerInitBlock(),
+    s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+    s_tir.transform.ConvertBlocksToOpaque(),
+]
+_SHRINK_BUFFERS = s_tir.transform.CompactBufferAllocation()
+_TO_LOOPS = [
+    s_tir.transform.LowerMatchBuffer(),
+    tirx.transform.StmtSimplify(),
+    s_tir.transform.LowerOpaqueBlock(),
+    # TVM prints vector types that C does not have, so those loops are left to the C compiler.
+    tirx.transform.VectorizeLoop(False),
+    tirx.transform.UnrollLoop(),
+    tirx.transform.ConvertSSA(),
+]
+_TO_FLAT = [
+    tirx.transform.BindTarget(TARGET),
+    tirx.transform.FlattenBuffer(),
+    tirx.transform.StmtSimplify(),
+    tirx.transform.RemoveNoOp(),
+    tirx.transform.LowerIntrin(),
+]
+
+
+def to_loops(function: Expr) -> Expr:
+    """The function without blocks, and with each temporary a stack array of fixed size."""
+    function = _run(function, *_PLACE_BUFFERS)
+    # The slowest pass by far, since it solves every condition, with or without a buffer to shrink.
+    if any(block.alloc_buffers for block in find(function.body, s_tir.SBlock)):
+        function = _run(function, _SHRINK_BUFFERS)
+    return _with_fixed_arrays(_run(function, *_TO_LOOPS))
+
+
+def stack_bytes(loops: Expr) -> int:
+    """What the arrays of a result of `to_loops` take together."""
+    arrays = (allocation.buffer for allocation in find(loops.body, tirx.AllocBuffer))
+    return sum(math.prod(map(int, a.shape)) * np.dtype(str(a.dtype)).itemsize for a in arrays)
+
+
+def to_flat(loops: Expr) -> Expr:
+    """A result of `to_loops` as the C printer takes it."""
+    return _run(over_pointers(loops.params, loops.body), *_TO_FLAT)
+
+
+def over_pointers(parameters: list[Expr], body: Expr) -> Expr:
+    """A function that takes its buffers as bare pointers, not by TVM's packed convention.
+
+    Each pointer has the name of its buffer.
+    """
+    pointers = {
+        each: tirx.Var(each.name, tirx.buffer_data_pointer_type(each))
+        for each in filter(tirx.is_buffer_var, parameters)
+    }
+    declarations = [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in pointers.items()]
+    parameters = [pointers.get(each, each) for each in parameters]
+    return tirx.PrimFunc(parameters, tirx.stmt_seq(*declarations, body))
+
+
+def find(root: Expr, kind: type) -> list[Expr]:
+    """The nodes of one kind under `root`."""
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def _run(function: Expr, *passes: Expr) -> Expr:
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def _with_fixed_arrays(function: Expr) -> Expr:
+    """TVM prints only arrays of global scope and constant shape, so `rows` counts at its most."""
+    analyzer = sym.Analyzer()
+    if function.attrs and "max_rows" in function.attrs:
+        bounds = sym.ConstIntBound(1, int(function.attrs["max_rows"]))
+        analyzer.update(function.params[-1], bounds)
+
+    def most(array: Expr, extent: Expr) -> Expr:
+        bound = analyzer.const_int_bound(extent).max_value
+        if bound >= np.iinfo(str(extent.ty.dtype)).max:
+            raise InputError(f"the size of the temporary {array.name!r} has no bound: {extent}")
+        return tirx.const(bound, extent.ty.dtype)
+
+    arrays = (allocation.buffer for allocation in find(function.body, tirx.AllocBuffer))
+    fixed = {
+        array: tirx.decl_buffer([most(array, n) for n in array.shape], array.dtype, array.name)
+        for array in arrays
+        if array.scope() != "global" or not all(isinstance(n, tirx.IntImm) for n in array.shape)
+    }
+    if not fixed:
+        return function
+    return tvm_ffi.structural_map(function, (tirx.Var, lambda var: fixed.get(var, var)))
