@@ -10,7 +10,7 @@ from onnx import helper
 
 import tvm_qwen
 from command_line import CHECKPOINT, DATA, save_graph
-from graphs import compile_function, run_function
+from graphs import compile_function, forward, run_function
 from host_tools import GCC, ZIG, make_run
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
@@ -86,6 +86,7 @@ def test_new_board_then_edit_then_validate_then_break(cli, tmp_path):
     assert (
         "tile_int8_4x8 (board/tiles/int8_4x8.c)" in cli("inspect", model, "--kernels", *flags).out
     )
+    assert "no kernel calls them" in cli("inspect", model, "--target", board).err
     # The cache must not hand back the package that passed.
     edit(tile, "k >= 0", "k > 0")
     assert cli("validate", model, *flags).refused("tile_int8_4x8", "row 0 and column 0", status=1)
@@ -118,6 +119,17 @@ def test_a_model_has_the_built_in_bits_and_calls_no_other_tile(model, numerics, 
     files = {tile["file"] for kernel in multiplying for tile in kernel["tiles"]}
     assert files == {f"board/{name}" for name in board.tiles}
     assert not (package.path / "src" / "tiles_riscv64.S").exists()
+
+
+def test_a_product_of_one_line_calls_a_tile_of_one_sum(tmp_path):
+    board = tvm_qwen.new_board(tmp_path / "board", base="host", tiles=["fp32:1x1"])
+    graph = Graph("forward")
+    a = graph.input("a", (3, 1), "float32")
+    function = graph.finish({"c": graph.apply(MatMul(), a, graph.constant(B[:1]))})
+    package = compile_function(function, tmp_path / "p", target=board, numerics="fp32")
+    assert {t.name for k in tvm_qwen.inspect(package).kernels for t in k.tiles} == {"tile_fp32_1x1"}
+    with Guest(package, timeout=120) as guest:
+        np.testing.assert_array_equal(forward(guest, {"a": A[:3, :1]})["c"], A[:3, :1] * B[:1])
 
 
 def test_a_tile_in_assembly_with_the_weights_in_one_panel(tmp_path):

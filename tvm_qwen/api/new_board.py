@@ -41,7 +41,7 @@ def new_board(
     tiles: Iterable[str] = (),
 ) -> NewBoard:
     """Copies the board `base` to a new or empty folder, and adds tiles such as "int8:4x8"."""
-    folder, original = Path(directory), load_board(os.fspath(base), "--from")
+    folder, original = Path(directory), load_board(base, "--from")
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name, flags=re.ASCII).strip("-") or "board"
     with reading(original.folder):
         files = {"board.toml": original.renamed_toml(name).encode()}

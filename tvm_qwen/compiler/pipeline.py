@@ -111,6 +111,7 @@ def design(
         dumps["relax-0-imported.txt"] = model.to_relax().module.script()
     calls = run_passes(model.entries, context, dump_relax)
     recorded.note_unused()
+    _note_idle_tiles(calls, context)
     if legalized := calls.legalized_operators:
         progress.note(
             f"Lowered by TVM's LegalizeOps, with a generic schedule: {', '.join(legalized)}"
@@ -128,6 +129,16 @@ def design(
     )
     program = Program(calls.entries, *arenas)
     return Blueprint(model, options, target, calls, loops, program, memory_map, dumps)
+
+
+def _note_idle_tiles(calls: CallList, context: Context) -> None:
+    own = {tile.numerics for tile in context.target.tiles}
+    used = {tile.format.name for kernel in calls.kernels for tile in kernel.tiles}
+    if own and not own & used:
+        context.progress.note(
+            f"{context.target.board.name}'s own tiles are for {', '.join(sorted(own))}, "
+            f"and no kernel calls them with --numerics {context.numerics}"
+        )
 
 
 def _stack_bytes(calls: CallList, loops: Mapping[str, Expr]) -> int:

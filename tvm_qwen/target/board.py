@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -166,12 +167,13 @@ def _tiles(folder: Path, version: int) -> tuple[BoardTile, ...]:
     return tiles_among(paths) if is_meant else ()
 
 
-def load_board(target: str, flag: str = "--target") -> Board:
+def load_board(target: str | os.PathLike[str], flag: str = "--target") -> Board:
     """Reads a built-in board by its name, or any board by the path of its folder."""
     built_in = {
         path.parent.name.replace("_", "-"): path.parent
         for path in sorted(resources.folder("board").glob("*/board.toml"))
     }
+    target = os.fspath(target)
     folder = built_in.get(target.replace("_", "-"), Path(target))
     path = folder / "board.toml"
     try:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from tvm import relax
+import tvm_ffi
+from tvm import ir, relax
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
@@ -104,12 +105,22 @@ class KernelLibrary:
                 plan = self._context.chooser.rows(row_shape)
             attributes["rows_per_task"] = plan.rows_per_task
         scheduled = self._scheduled(tensor_ir.with_attrs(attributes))
-        return Kernel(name, scheduled, definition, tiles, in_place, plan, row_shape)
+        return Kernel(
+            name, scheduled, definition, _called(scheduled, tiles), in_place, plan, row_shape
+        )
 
     def _scheduled(self, function: Expr) -> Expr:
         schedules = (rule(function, self._context.target) for rule in self._context.rules)
         chosen = next((sch for sch in schedules if sch is not None), None)
         return function if chosen is None else chosen.mod["main"]
+
+
+def _called(function: Expr, tiles: tuple[TileShape, ...]) -> tuple[TileShape, ...]:
+    """A user's rule may have scheduled a MatMul without its tile."""
+    names: list[Expr] = []
+    if tiles:
+        tvm_ffi.structural_walk(function.body, (ir.StringImm, names.append))
+    return tuple(tile for tile in tiles if any(name.value == tile.name for name in names))
 
 
 def _structure(function: Function, group: Group) -> Hashable:

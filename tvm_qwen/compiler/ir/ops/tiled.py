@@ -24,7 +24,7 @@ from tvm_qwen.compiler.ir.shapes import (
     ceil_div,
 )
 from tvm_qwen.schedules.choices import MatmulPlan, Numerics
-from tvm_qwen.schedules.tiles.intrinsic import Panel, emit_call, emit_sums
+from tvm_qwen.schedules.tiles.intrinsic import Panel, emit_call, emit_sums, loop_count
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.arrays import Array
 
@@ -98,8 +98,8 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
         m, n = self.tile.rows, self.tile.columns
         tiles = (*result.shape[:-2], ceil_div(self.rows, m), ceil_div(self.columns, n))
         with ExitStack() as frames:
-            if chosen:
-                # `tensorize` cannot match an operand that is found through data.
+            if chosen or not loop_count(self.tile, self.lines):
+                # `tensorize` cannot match an operand that is found through data, nor no loop.
                 leading = frames.enter_context(block("result", tiles))
                 a, b = self._panels(leading, lhs, rhs, *chosen)
                 sums = scratch("sums", (m, n), result.dtype)

@@ -1,0 +1,91 @@
+"""A weight format or a tile is one object, with no edit anywhere else."""
+
+import numpy as np
+import pytest
+from onnx import helper
+from tvm import s_tir
+
+import tvm_qwen
+from command_line import CHECKPOINT, save_graph
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.fixed import FIXED, modular_sums
+from tvm_qwen.schedules.formats.format import QuantizedFormat, Scaling
+from tvm_qwen.schedules.tiles import registry
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+from tvm_qwen.target.target import Target
+
+
+class Int16(QuantizedFormat):
+    """Two weights in a word, with no groups: nothing like `int8`'s layout."""
+
+    name = label = "int16"
+    operand_dtype, sum_dtype = "int32", "uint64"
+    lhs_cell, rhs_cell, step = 1, 1, 2
+    row_scaling, weight_scaling = Scaling("largest", 24), Scaling("largest", 14)
+    layout = "Each word of rhs holds two int16."
+    loops = """\
+for (int n = 0; n < ROWS * COLUMNS; n++) {
+  for (int64_t k = 0; k < lines; k++) {
+    int64_t weight = (int16_t)(rhs[k / 2 * panel + n % COLUMNS] >> k % 2 * 16);
+    sums[n] += (uint64_t)(lhs[k * ROWS + n / COLUMNS] * weight);
+  }
+}"""
+    any_lhs, any_rhs = "tq_any_integer(-(1 << 24), 1 << 24)", "tq_any_fields(16, -16384, 16384)"
+
+    def default_tile(self, rows, columns):
+        return min(rows, 2), 4
+
+    def encode(self, columns):
+        return np.ascontiguousarray(np.rint(columns), "<i2").view("<i4")
+
+    def decode(self, words):
+        return np.ascontiguousarray(words).view("<i2").astype(np.int32)
+
+    def weight(self, column, k):
+        half = column(k // 2, 0).astype("int64") >> k % 2 * 16
+        return half.astype("int16").astype(self.sum_dtype)
+
+    def rounded(self, columns):
+        return np.rint(columns)
+
+    def sums(self, rows, columns):
+        return modular_sums(rows, columns)
+
+
+def test_a_new_format_compiles_a_tied_model_and_passes_layer_by_layer(monkeypatch, tmp_path):
+    monkeypatch.setitem(FORMATS, "int16", Int16())
+    board = tvm_qwen.new_board(tmp_path / "board", tiles=["int16:2x4"])
+    flags = {"numerics": "int16", "harts": 1, "max_length": 16, "chunk_rows": 1}
+    package = tvm_qwen.compile(CHECKPOINT, tmp_path / "p", target=board, **flags).package
+    validation = tvm_qwen.validate(package, reference=CHECKPOINT, per_layer=True)
+    assert validation.verdict == "PASS"
+
+
+@pytest.mark.parametrize("numerics", ["int8", "fixed"])
+def test_a_formats_tensor_ir_gives_its_tiles_bits(numerics, tmp_path):
+    """A rule that does not tensorize leaves the sums to TVM."""
+
+    def as_written(function, target):
+        return s_tir.Schedule(function) if "tile" in function.attrs else None
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((3, 150), (150, 19)))
+    ports = {"a": ("float32", a.shape)}, {"c": ("float32", [3, 19])}
+    nodes = [helper.make_node("MatMul", ["a", "b"], ["c"])]
+    model, results = save_graph(tmp_path / "m.onnx", nodes, *ports, {"b": b}), []
+    for rules in ([], [as_written]):
+        flags = {"numerics": numerics, "harts": 1, "rules": rules}
+        package = tvm_qwen.compile(model, tmp_path / "p", **flags).package
+        assert any(kernel.tiles for kernel in tvm_qwen.inspect(package).kernels) != bool(rules)
+        results.append(tvm_qwen.run(package, {"a": a}).outputs["c"].tobytes())
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("mcpu", "is_taken"), [(None, False), ("+zbb", True)])
+def test_a_tile_is_taken_where_the_target_has_what_it_needs(monkeypatch, mcpu, is_taken):
+    new = Tile(FIXED, lambda shape: "/* with zbb */", needs=frozenset({"riscv64", "zbb"}))
+    others = registry.collect("tvm_qwen.schedules.tiles", "TILES")
+    monkeypatch.setattr(registry, "collect", lambda *_: [*others, new])
+    monkeypatch.setattr(registry, "_built_in", registry._built_in.__wrapped__)
+    tile, _ = registry.implement(Target.of(mcpu=mcpu), TileShape(FIXED, 4, 8, 8))
+    assert (tile is new) == is_taken
