@@ -100,7 +100,7 @@ def design(
 
     def dump_relax(phase: str, functions: Sequence[Function]) -> None:
         if "relax" in options.dump_code:
-            scripts = (f.relax.with_attr("global_symbol", f.name).script() for f in functions)
+            scripts = (function.to_relax().script() for function in functions)
             dumps[f"relax-{len(dumps)}-{phase}.txt"] = "\n\n".join(scripts)
 
     original = options.matmul_rhs_layout == "original"

@@ -78,4 +78,4 @@ class GraphReference:
         if len(table.shape) != 2:
             return False
         graph = Graph("transposed")
-        return graph.name_of(graph.transpose(graph.weight(table))) in self._matrices
+        return graph.weight_of(graph.transpose(graph.weight(table))).name in self._matrices

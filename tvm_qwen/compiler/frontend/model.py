@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.decoder import Capacity, blocks_for, decoder_entries
-from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
 from tvm_qwen.compiler.frontend.relax.reader import read_module
 from tvm_qwen.compiler.frontend.relax.writer import write_module
@@ -41,6 +40,8 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
                 f"{flags[0]} is for checkpoints, and {path} is an ONNX file; "
                 "--input-shapes sets its sizes"
             )
+        from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
+
         return Model([import_onnx(path, options.input_shapes, progress)])
 
     if options.input_shapes:

@@ -1,12 +1,14 @@
 """Powers of two that move from a constant's features into the left operand, which is exact.
 
-Both functions take a matrix [..., K, N], and give an exponent for each feature as [..., 1, K], or
-None where the features are even enough. docs/numerics.md has the reasoning.
+`by_largest` and `by_typical` take a matrix [..., K, N], and give an exponent for each feature as
+[..., 1, K], or None where the features are even enough. docs/numerics.md has the reasoning.
 """
 
 import numpy as np
 
 from tvm_qwen.compiler.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
+from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.system.arrays import Array
 
 # Features are balanced once they lie this many powers of two apart. Short of that, MatMuls with
@@ -45,6 +47,16 @@ def by_typical(matrix: Array) -> Array | None:
 
 # By `WeightFormat.balance`.
 BALANCES = {"largest": by_largest, "typical": by_typical}
+
+
+def balance_of(matrix: Weight, format: WeightFormat) -> Array | None:
+    """Most weights are even, and a checkpoint can show that without being widened."""
+    stored = matrix.permuted
+    if stored and stored.column_maxima and matrix.axes == (1, 0):
+        largest = stored.column_maxima()
+        if np.isfinite(largest).all() and by_largest(largest[:, None]) is None:
+            return None
+    return BALANCES[format.balance](matrix.load())
 
 
 def _if_uneven(balance: Array) -> Array | None:

@@ -18,6 +18,8 @@ from tvm_qwen.system.errors import InputError
 
 # Shapes, masks, norm weights and RoPE tables fall below this many elements; matrices do not.
 _SMALL = 1 << 18
+# A recipe is run by recursion, so it must not grow without end.
+_WAITING_STEPS = 16
 
 
 def in_memory(array: Array) -> Weight:
@@ -54,16 +56,17 @@ def fold(
     name = f"{source}#{xxhash.xxh3_128_hexdigest(recipe.encode())}"
     weight = Weight(name, *result, load, operator.label)
     if math.prod(result.shape) <= _SMALL:
-        weight = _computed(weight, at_once=all(operand.size <= _SMALL for operand in operands))
+        weight = _small(weight, operands)
     if isinstance(operator, Permute):
         return replace(weight, permuted=operands[0], axes=operator.axes)
     return weight
 
 
-def _computed(weight: Weight, *, at_once: bool) -> Weight:
-    """A small constant is computed only once."""
-    if not at_once:
-        return replace(weight, load=functools.cache(weight.load))
+def _small(weight: Weight, operands: Sequence[Weight]) -> Weight:
+    """Computed only once: at once, unless that would read a large tensor."""
+    waits = max(_WAITING_STEPS if each.size > _SMALL else each.waits - 1 for each in operands)
+    if waits > 0:
+        return replace(weight, load=functools.cache(weight.load), waits=waits)
     try:
         return in_memory(weight.load())
     except InputError as error:

@@ -1,14 +1,14 @@
-"""A finished Relax function, with what Relax has no place for."""
+"""A Relax function with its calls decoded, and with what Relax has no place for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from tvm import ir
+from tvm import ir, relax
 
 from tvm_qwen.compiler.ir.operator import Operator, decode
-from tvm_qwen.compiler.ir.shapes import Expr, Shape
+from tvm_qwen.compiler.ir.shapes import Expr, Shape, TensorType
 from tvm_qwen.compiler.ir.weight import Weight
 
 Var: TypeAlias = Any  # a Relax variable of tensor type; hashed by identity
@@ -45,33 +45,39 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """One entry of a model. The parameters of `relax` are its inputs, state and weights."""
+    """One entry of a model."""
 
     name: str
     max_rows: int
-    relax: Expr
     inputs: Mapping[str, Var]
     state: Mapping[str, Var]
     weights: Mapping[Var, Weight]
     outputs: Mapping[str, Var]
+    # The calls, each after those that it reads.
+    nodes: Mapping[Var, Node]
     origins: Mapping[Var, Origin]
     # The source model's own names for values, by which they are compared with a reference.
     names: Mapping[Var, Label]
 
-    @cached_property
-    def calls(self) -> dict[Var, Expr]:
-        blocks = self.relax.body.blocks
-        return {binding.var: binding.value for block in blocks for binding in block.bindings}
+    @property
+    def parameters(self) -> list[Var]:
+        return [*self.inputs.values(), *self.state.values(), *self.weights]
 
-    @cached_property
-    def nodes(self) -> dict[Var, Node]:
-        """The bindings, each after those that it reads."""
-        return {var: Node.of(call) for var, call in self.calls.items()}
+    def binding(self, var: Var) -> Expr:
+        operator, arguments = self.nodes[var]
+        call = operator.to_relax(arguments, TensorType.of(var))
+        return relax.VarBinding(var, relax.BlockBuilder().normalize(call))
+
+    def to_relax(self) -> Expr:
+        block = relax.DataflowBlock(list(map(self.binding, self.nodes)))
+        body = relax.SeqExpr([block], relax.Tuple(list(self.outputs.values())))
+        ty = relax.TupleType([var.ty for var in self.outputs.values()])
+        return relax.Function(self.parameters, body, ty).with_attr("global_symbol", self.name)
 
     @cached_property
     def readers(self) -> dict[Var, list[Var]]:
         """For each value, the bindings that read it, once for every use."""
-        readers: dict[Var, list[Var]] = {var: [] for var in (*self.relax.params, *self.nodes)}
+        readers: dict[Var, list[Var]] = {var: [] for var in (*self.parameters, *self.nodes)}
         for var, node in self.nodes.items():
             for argument in node.arguments:
                 readers[argument].append(var)

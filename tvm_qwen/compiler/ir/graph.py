@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tvm import relax
 
 from tvm_qwen.compiler.ir import constants
 from tvm_qwen.compiler.ir.function import Function, Label, Node, Origin, Var
@@ -35,25 +34,24 @@ class Graph:
         self._inputs: dict[str, Var] = {}
         self._state: dict[str, Var] = {}
         self._weights: dict[Var, Weight] = {}
-        self._calls: dict[Var, Expr] = {}
+        self._nodes: dict[Var, Node] = {}
         self._origins: dict[Var, Origin] = {}
         self._names: dict[Var, Label] = {}
         self._known: dict[Hashable, Var] = {}
-        self._builder = relax.BlockBuilder()
 
     def input(self, name: str, shape: Shape, dtype: str) -> Var:
-        self._inputs[name] = relax.Var(name, TensorType(shape, dtype).to_relax())
+        self._inputs[name] = TensorType(shape, dtype).variable(name)
         return self._inputs[name]
 
     def state(self, name: str, shape: Shape, dtype: str) -> Var:
         """A tensor that starts as zeros, outlives the call, and is shared between entries."""
-        self._state[name] = relax.Var(name, TensorType(shape, dtype).to_relax())
+        self._state[name] = TensorType(shape, dtype).variable(name)
         return self._state[name]
 
     def weight(self, weight: Weight) -> Var:
         if weight.name not in self._known:
-            ty = TensorType(weight.shape, weight.dtype).to_relax()
-            self._known[weight.name] = var = relax.Var(weight.name.partition("#")[0], ty)
+            ty = TensorType(weight.shape, weight.dtype)
+            self._known[weight.name] = var = ty.variable(weight.name.partition("#")[0])
             self._weights[var] = weight
         return self._known[weight.name]
 
@@ -67,16 +65,12 @@ class Graph:
         """The contents of a constant."""
         return self._weights[var].load()
 
-    def name_of(self, var: Var) -> str:
-        """What identifies a constant, in this graph and in any other."""
-        return self._weights[var].name
-
-    def call(self, var: Var) -> Expr | None:
-        """The Relax call that gives `var`, or None for a parameter."""
-        return self._calls.get(var)
+    def weight_of(self, var: Var) -> Weight:
+        """A constant, whose name identifies it in this graph and in any other."""
+        return self._weights[var]
 
     def node(self, var: Var) -> Node | None:
-        return Node.of(self._calls[var]) if var in self._calls else None
+        return self._nodes.get(var)
 
     def label(self, var: Var, name: str, shape: Shape | None = None) -> Var:
         """Records that `var` holds the value which the source model calls `name`."""
@@ -88,23 +82,25 @@ class Graph:
                 self._names.setdefault(source, label)
         return var
 
-    def apply(self, operator: Operator, *arguments: Var) -> Var:
+    def apply(self, operator: Operator, *arguments: Var, like: Var | None = None) -> Var:
+        """`like` is a variable of another graph that this call gives there, and may give here."""
         key = (repr(operator), *map(hash, arguments))
         if key not in self._known:
-            self._known[key] = self._emit(operator, arguments)
+            self._known[key] = self._emit(operator, arguments, like)
         return self._known[key]
 
-    def _emit(self, operator: Operator, arguments: Sequence[Var]) -> Var:
-        result = operator.type(*map(TensorType.of, arguments))
+    def _emit(self, operator: Operator, arguments: tuple[Var, ...], like: Var | None) -> Var:
+        result = (
+            operator.type(*map(TensorType.of, arguments)) if like is None else TensorType.of(like)
+        )
         if all(isinstance(extent, int) for extent in result.shape):
             if 0 in result.shape:
                 return self.constant(np.empty(result.shape, result.dtype))
             if operator.can_fold and all(map(self.is_constant, arguments)):
                 operands = [self._weights[argument] for argument in arguments]
                 return self.weight(constants.fold(operator, operands, result, self.origin))
-        call = self._builder.normalize(operator.to_relax(arguments, result))
-        var = relax.Var(self.origin.node or operator.label, result.to_relax())
-        self._calls[var], self._origins[var] = call, self.origin
+        var = result.variable(self.origin.node or operator.label) if like is None else like
+        self._nodes[var], self._origins[var] = Node(operator, arguments), self.origin
         return var
 
     def reshape(self, x: Var, shape: Sequence[Expr]) -> Var:
@@ -148,21 +144,18 @@ class Graph:
         return self.permute(self.reshape(rows, outer + inner), np.argsort(others + axes).tolist())
 
     def finish(self, outputs: Mapping[str, Var]) -> Function:
-        results = relax.Tuple(list(outputs.values()))
-        block = relax.DataflowBlock([relax.VarBinding(*item) for item in self._calls.items()])
-        ty = relax.TupleType([var.ty for var in outputs.values()])
-        body = relax.analysis.remove_all_unused(relax.SeqExpr([block], results))
-        read = set(relax.analysis.free_vars(body))
-        weights = {var: weight for var, weight in self._weights.items() if var in read}
-        parameters = [*self._inputs.values(), *self._state.values(), *weights]
+        live = set(outputs.values())
+        for var, node in reversed(self._nodes.items()):
+            if var in live:
+                live.update(node.arguments)
         return Function(
             self.name,
             self.max_rows,
-            relax.Function(parameters, body, ty),
             self._inputs,
             self._state,
-            weights,
+            {var: weight for var, weight in self._weights.items() if var in live},
             outputs,
+            {var: node for var, node in self._nodes.items() if var in live},
             self._origins,
             self._names,
         )
@@ -183,7 +176,7 @@ def rewrite(function: Function, rule: Rule) -> Function:
         graph.origin = function.origins[var]
         arguments = tuple(new[operand] for operand in operands)
         result = rule(graph, var, Node(operator, arguments))
-        new[var] = graph.apply(operator, *arguments) if result is None else result
+        new[var] = graph.apply(operator, *arguments, like=var) if result is None else result
         if var in function.names:
             graph.label(new[var], *function.names[var])
     return graph.finish({name: new[var] for name, var in function.outputs.items()})

@@ -1,5 +1,6 @@
 """Shapes. Only a leading axis may be symbolic, and only in `ROWS`, an entry's row count."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 Index: TypeAlias = Sequence[Expr]
 
 ROWS = tirx.Var("rows", "int64")
+_REMEMBERED = 1 << 12
 
 
 class TensorType(NamedTuple):
@@ -22,10 +24,25 @@ class TensorType(NamedTuple):
 
     @classmethod
     def of(cls, expr: Expr) -> "TensorType":
+        if isinstance(expr, _TypedVar):
+            return expr.tensor_type
         return cls(tuple(map(dim, expr.ty.shape.values)), str(expr.ty.dtype.dtype))
 
+    def variable(self, name: str) -> Expr:
+        var = _TypedVar(name, self.to_relax())
+        var.tensor_type = self
+        return var
+
+    @functools.lru_cache(_REMEMBERED)  # noqa: B019 (a value, which holds nothing else)
     def to_relax(self) -> Expr:
         return relax.TensorType(list(self.shape), self.dtype)
+
+
+class _TypedVar(relax.Var):  # type: ignore[misc]
+    """The passes ask for a type dozens of times, and each answer from TVM takes many calls."""
+
+    __slots__ = ("tensor_type",)
+    tensor_type: TensorType
 
 
 def int64(value: Dim) -> Expr:
@@ -57,6 +74,7 @@ def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
+@functools.lru_cache(_REMEMBERED)
 def at_rows(shape: Shape, rows: int) -> tuple[int, ...]:
     """The shape when the entry is called with `rows` rows."""
     bind = (tirx.Var, lambda _: int64(rows))

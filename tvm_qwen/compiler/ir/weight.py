@@ -25,6 +25,10 @@ class Weight:
     # Where that only reordered another weight's axes: which weight, and how.
     permuted: "Weight | None" = None
     axes: tuple[int, ...] = ()
+    # For a small one that is made of a large one: how many more steps may be left until it is read.
+    waits: int = 0
+    # A quicker way to the largest magnitude in each column of a matrix.
+    column_maxima: Callable[[], Array] | None = None
 
     @property
     def plain_name(self) -> str:

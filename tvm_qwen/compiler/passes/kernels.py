@@ -149,7 +149,7 @@ def _relax(function: Function, group: Group) -> Expr:
         relax.VarBinding(var, relax.const(function.weights[var].load(), dtype_of(var)))
         for var in group.scalars
     ]
-    steps += [relax.VarBinding(var, function.calls[var]) for var in group.members]
+    steps += map(function.binding, group.members)
     body = relax.SeqExpr([relax.DataflowBlock(steps)], group.root)
     return relax.Function(list(group.buffers), body, group.root.ty)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tvm_qwen.compiler.ir.balance import BALANCES
+from tvm_qwen.compiler.ir.balance import balance_of
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
@@ -164,11 +164,11 @@ class _Lowering:
         if role == "mixing" or not graph.is_constant(matrix):
             shifts = graph.apply(RowShift("largest"), matrix)
             return graph.transpose(graph.apply(SUBTRACT, graph.constant(BITS, "int32"), shifts))
-        name = graph.name_of(matrix)
+        name = graph.weight_of(matrix).name
         if name not in self._balances:
             self._progress.advance("Reading weights", len(self._balances) + 1, len(self._packed))
             try:
-                self._balances[name] = BALANCES[format.balance](graph.value(matrix))
+                self._balances[name] = balance_of(graph.weight_of(matrix), format)
             except ValueError as error:
                 raise InputError(f"{graph.origin}: {error}") from None
         uneven = self._balances[name]
@@ -177,9 +177,9 @@ class _Lowering:
     def _gather_tied(self, graph: Graph, table: Var, indices: Var) -> Var | None:
         """Looks rows up in the copy of `table` that a MatMul has packed, if there is one."""
         matrix = graph.transpose(table)
-        if graph.name_of(matrix) not in self._packed:
+        if graph.weight_of(matrix).name not in self._packed:
             return None
-        numerics, plan = self._packed[graph.name_of(matrix)]
+        numerics, plan = self._packed[graph.weight_of(matrix).name]
         rhs = self._prepare(graph, matrix, "general", FORMATS[numerics], plan.panel)
         vectors, depth = shape_of(table)
         rows = graph.apply(GatherPacked(numerics, vectors, depth), rhs.packed, indices)

@@ -19,6 +19,7 @@ from tvm_qwen.compiler.frontend.checkpoint.shards import (
     EMBEDDING,
     FLOAT_TYPES,
     HEAD,
+    StoredTensor,
     Tensor,
     stored_tensors,
 )
@@ -135,7 +136,10 @@ def _match_weights(
             load = _claim_tied(matcher, shape)
         else:
             load = matcher.claim(key, shape)
-        weights[key] = Weight(key, shape, "float32", load)
+        maxima = (
+            stored.column_maxima if isinstance(stored := tensors.get(key), StoredTensor) else None
+        )
+        weights[key] = Weight(key, shape, "float32", load, column_maxima=maxima)
     matcher.check(folder)
     return weights
 

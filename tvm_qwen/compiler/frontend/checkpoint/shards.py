@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name "bfloat16".
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tvm_qwen.compiler.frontend.checkpoint.fields import Fields, check_readable
@@ -15,6 +16,7 @@ from tvm_qwen.system.errors import InputError
 
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_CACHED_ELEMENTS = 1 << 18
 MAX_SHARDS = 4096
 FLOAT_TYPES = ("BF16", "F16", "F32")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -47,6 +49,18 @@ class StoredTensor:
         with _mapped(self.path) as file:
             values: Array = file.get_tensor(self.key)
         return values
+
+    def column_maxima(self) -> Array:
+        """A matrix's largest magnitudes, in float32. Sizes are ordered as their bits are."""
+        rows, columns = self.shape
+        step, peaks = max(1, _CACHED_ELEMENTS // columns), []
+        with _mapped(self.path) as file:
+            stored = file.get_slice(self.key)
+            for start in range(0, rows, step):
+                part = stored[start : min(start + step, rows)]
+                bits = part.view(f"u{part.itemsize}")
+                peaks.append((bits << 1).max(axis=0) >> 1)
+        return np.asarray(np.max(peaks, axis=0).view(part.dtype), np.float32)
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -66,8 +66,8 @@ class Builder(Graph):
         self._unshaped: dict[Var, Var] = {}
         self._steps: dict[Var, int] = {}
 
-    def apply(self, operator: Operator, *arguments: Var) -> Var:
-        result = super().apply(operator, *arguments)
+    def apply(self, operator: Operator, *arguments: Var, like: Var | None = None) -> Var:
+        result = super().apply(operator, *arguments, like=like)
         if self.taken is not None and can_fault(operator, arguments) and not self._folds(result):
             result = super().apply(operator, *guarded(self, self.taken, operator, arguments))
         check_shape(shape_of(result))
