@@ -16,7 +16,7 @@ SMALL = {"harts": 1, "max_length": 32, "chunk_rows": 1, "numerics": "fp32"}
 
 
 @pytest.fixture(autouse=True)
-def _no_packages_yet(_private_cache):
+def _no_packages_yet(private_cache):
     shutil.rmtree(user_cache.root() / "packages", ignore_errors=True)
 
 
