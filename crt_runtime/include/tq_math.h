@@ -7,9 +7,11 @@
 #define TQ_MATH_H
 
 #include "tq_math/activation.h"
+#include "tq_math/arcs.h"
 #include "tq_math/bits.h"
 #include "tq_math/exact.h"
 #include "tq_math/exponential.h"
+#include "tq_math/hyperbolic.h"
 #include "tq_math/integer.h"
 #include "tq_math/logarithm.h"
 #include "tq_math/rows.h"

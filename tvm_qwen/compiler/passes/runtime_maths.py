@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tvm_ffi
@@ -19,14 +20,14 @@ def _real(value: float) -> Expr:
     return literal(value, "float32")
 
 
-_abs, _exp, _expm1, _log, _log1p, _sqrt, _signed = map(
-    _runtime, ("abs", "exp", "expm1", "log", "log1p", "sqrt", "copy_sign")
+_abs, _log, _sqrt, _signed = map(_runtime, ("abs", "log", "sqrt", "copy_sign"))
+_SAME_NAME = (
+    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp floor log log1p round sigmoid "
+    "sin sinh sqrt tan tanh"
 )
-_SAME_NAME = "ceil cos erf exp floor log log1p round sigmoid sin sqrt tan tanh"
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: _runtime(name) for name in _SAME_NAME.split()},
     "copysign": _signed,
-    "cosh": lambda x: (_exp(x) + _exp(-x)) * _real(0.5),
     "exp10": lambda x: _runtime("power")(_real(10), x),
     "exp2": lambda x: _runtime("power")(_real(2), x),
     "fabs": _abs,
@@ -36,7 +37,6 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "nearbyint": _runtime("round"),
     "pow": _runtime("power"),
     "rsqrt": lambda x: _real(1) / _sqrt(x),
-    "sinh": lambda x: (_expm1(x) - _expm1(-x)) * _real(0.5),
     "trunc": lambda x: _signed(_runtime("floor")(_abs(x)), x),
 }
 # These print as plain C, whatever their type.
@@ -45,7 +45,18 @@ _PLAIN = ("call_extern", "call_pure_extern", "if_then_else", "reinterpret")
 
 def with_runtime_maths(function: Expr) -> Expr:
     """Raises ValueError for arithmetic that the runtime lacks."""
-    return tvm_ffi.structural_map(function, [(tirx.FloatImm, _constant), (ir.Call, _call)])
+    changes = [
+        (tirx.FloatImm, _constant),
+        (ir.Call, _call),
+        (tirx.Max, partial(_extreme, "maximum")),
+        (tirx.Min, partial(_extreme, "minimum")),
+    ]
+    return tvm_ffi.structural_map(function, changes)
+
+
+def _extreme(name: str, pair: Expr) -> Expr:
+    """A NaN wins, as in our own operators. In TVM's C, that depends on its side."""
+    return _runtime(name)(pair.a, pair.b) if str(pair.ty.dtype) == "float32" else pair
 
 
 def _constant(number: Expr) -> Expr:

@@ -13,9 +13,10 @@ from tvm_qwen.compiler.ir.ops import functions as f
 
 PLAIN = [0, 0.5, 1, 1.5, 2, 2.5, 3, math.inf, math.nan]
 EDGES_OF_TYPES = [1e-45, 2**-126, 3.4028235e38, 2**23 - 0.5, 65504, 65519.99, 65520, 2**-25, 2**63]
-EDGES_OF_EXP = [87.33655, 88.72283, 88.72284, 103.9720, 103.9721]
+EDGES_OF_EXP = [87.33655, 88.72283, 88.72284, 103.9720, 103.9721, 89.41598, 89.41599]
+NEAR_ONE = [1 - 2**-24, 1 + 2**-23]
 NEAR_QUARTER_TURNS = [math.pi / 2, math.pi, 7.729179e28]
-SPECIAL = np.array(PLAIN + EDGES_OF_TYPES + EDGES_OF_EXP + NEAR_QUARTER_TURNS, np.float32)
+SPECIAL = np.float32(PLAIN + EDGES_OF_TYPES + EDGES_OF_EXP + NEAR_ONE + NEAR_QUARTER_TURNS)
 
 
 def samples():
@@ -30,6 +31,7 @@ def samples():
 X, Y = samples()
 ROUNDED = [f.EXP, f.EXPM1, f.LOG, f.LOG1P, f.SIN, f.COS, f.TAN, f.TANH, f.ERF, f.SIGMOID]
 ROUNDED += [f.SOFTPLUS, f.GELU, f.GELU_TANH, e.SWIGLU, e.POWER]
+ROUNDED += [f.ASIN, f.ACOS, f.ATAN, f.ATAN2, f.SINH, f.COSH, f.ASINH, f.ACOSH, f.ATANH]
 BINARY = [e.DIVIDE, e.MOD, e.FLOOR_MOD, e.MAXIMUM, e.MINIMUM, e.EQUAL, e.LESS, e.LESS_EQUAL]
 EXACT = [f.FLOOR, f.CEIL, f.ROUND, f.SQRT, e.ABS, e.NEGATE, e.SIGN, e.IS_NAN, *BINARY]
 EXACT += [e.Cast(dtype) for dtype in ("float16", "int64", "uint64", "int8", "bool")]
@@ -45,7 +47,7 @@ BUILDS = {
 
 
 def operands(operator, x, y):
-    return (x, y) if operator in (*BINARY, e.SWIGLU, e.POWER) else (x,)
+    return (x, y) if operator in (*BINARY, e.SWIGLU, e.POWER, f.ATAN2) else (x,)
 
 
 def folded(operator):

@@ -1,4 +1,4 @@
-"""Functions of one real number. Constants are folded in float64, and so rounded only once."""
+"""Functions of real numbers. Constants are folded in float64, and so rounded only once."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,12 @@ from tvm_qwen.compiler.ir.ops.elementwise import REAL, Elementwise, in_c
 from tvm_qwen.system.arrays import Array
 
 
-def _function(name: str, numpy: Callable[[Array], Any], *, is_exact: bool = False) -> Elementwise:
+def _function(name: str, numpy: Callable[..., Any], *, is_exact: bool = False) -> Elementwise:
+    def wide(*operands: Array) -> Any:
+        return numpy(*(x.astype(np.float64) for x in operands))
+
     scalar = in_c(f"tq_{name.partition('.')[2]}")
-    return Elementwise(name, lambda x: numpy(x.astype(np.float64)), scalar, None, REAL, is_exact)
+    return Elementwise(name, wide, scalar, None, REAL, is_exact)
 
 
 _erfc = np.vectorize(math.erfc, [np.float64])
@@ -33,7 +36,16 @@ LOG1P = _function("tq.log1p", np.log1p)
 SIN = _function("relax.sin", np.sin)
 COS = _function("relax.cos", np.cos)
 TAN = _function("relax.tan", np.tan)
+ASIN = _function("relax.asin", np.arcsin)
+ACOS = _function("relax.acos", np.arccos)
+ATAN = _function("relax.atan", np.arctan)
+ATAN2 = _function("relax.atan2", np.arctan2)
+SINH = _function("relax.sinh", np.sinh)
+COSH = _function("relax.cosh", np.cosh)
 TANH = _function("relax.tanh", np.tanh)
+ASINH = _function("relax.asinh", np.arcsinh)
+ACOSH = _function("relax.acosh", np.arccosh)
+ATANH = _function("relax.atanh", np.arctanh)
 ERF = _function("relax.erf", np.vectorize(math.erf, [np.float64]))
 SIGMOID = _function("relax.sigmoid", lambda x: 1 / (1 + np.exp(-x)))
 SOFTPLUS = _function("tq.softplus", lambda x: np.logaddexp(x, 0))

@@ -37,6 +37,8 @@ _DIRECT = {
         "Floor": f.FLOOR, "Ceil": f.CEIL, "Round": f.ROUND, "Sqrt": f.SQRT,
         "Exp": f.EXP, "Expm1": f.EXPM1, "Log": f.LOG, "Log1p": f.LOG1P,
         "Sin": f.SIN, "Cos": f.COS, "Tan": f.TAN, "Tanh": f.TANH, "Erf": f.ERF,
+        "Asin": f.ASIN, "Acos": f.ACOS, "Atan": f.ATAN, "Sinh": f.SINH, "Cosh": f.COSH,
+        "Asinh": f.ASINH, "Acosh": f.ACOSH, "Atanh": f.ATANH,
         "Sigmoid": f.SIGMOID, "Softplus": f.SOFTPLUS,
     },
     _binary: {
