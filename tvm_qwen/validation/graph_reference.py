@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tvm_qwen.compiler.ir.constants import evaluate
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.indexing import Gather
@@ -15,6 +14,7 @@ from tvm_qwen.reference.matrix import Rounding
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.reference import Expected, Keep, ReferenceFailedError, Routes
+from tvm_qwen.validation.tensor_ir import result_of
 
 
 class GraphReference:
@@ -69,7 +69,7 @@ class GraphReference:
                 return self._rounding(operands[1].mT).project(operands[0], np.float32)
             case Node(Gather(0), [table, _]) if table in weights and self._is_tied(weights[table]):
                 operands[0] = self._rounding(operands[0]).vectors
-        return evaluate(node.operator, operands)
+        return result_of(node.operator, operands)
 
     def _read(self, var: Var, values: Mapping[Var, Array]) -> Array:
         return values[var] if var in values else self._function.weights[var].load()

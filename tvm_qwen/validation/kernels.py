@@ -12,7 +12,6 @@ import numpy as np
 from tvm import ir
 
 from tvm_qwen.compiler.codegen.definitions import Definitions, Place
-from tvm_qwen.compiler.ir.constants import evaluate
 from tvm_qwen.compiler.ir.function import Node, Var
 from tvm_qwen.compiler.ir.operator import Operator
 from tvm_qwen.compiler.ir.shapes import Expr, TensorType, at_rows
@@ -22,6 +21,7 @@ from tvm_qwen.runner.guest import Guest
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.node_check import NodeCheck
+from tvm_qwen.validation.tensor_ir import UndefinedError, deviation_of, result_of
 
 
 class KernelComparison:
@@ -35,7 +35,7 @@ class KernelComparison:
         self._kernels: dict[tuple[str, int], _Kernel] = {}
         self._worst: dict[str, NodeCheck] = {}
         self.fault: NodeCheck | None = None
-        # Kernels that are given only as TensorIR.
+        # Kernels whose TensorIR cannot be evaluated in NumPy.
         self.unjudged: dict[str, None] = {}
 
     @property
@@ -60,11 +60,15 @@ class KernelComparison:
         if result.arena != "io":
             self._stored[result.arena, result.offset] = actual
 
-        if not kernel.can_fold:
+        if call.kernel in self.unjudged:
+            return
+        try:
+            values = kernel.complete(inputs)
+        except UndefinedError:
             self.unjudged[call.kernel] = None
             return
         check = NodeCheck.of(entry, call)
-        _measure(check, actual, kernel, kernel.complete(inputs))
+        _measure(check, actual, kernel, values)
         if check.kernel not in self._worst or check.excess > self._worst[check.kernel].excess:
             self._worst[check.kernel] = check
         self.fault = check if check.departs else None
@@ -106,14 +110,13 @@ class _Kernel:
                 self._steps[binding.var] = Node(_at_rows(operator, rows), arguments)
             else:
                 self._scalars[binding.var] = binding.value.value.numpy()
-        self.can_fold = all(step.operator.can_fold for step in self._steps.values())
 
     def complete(self, known: Mapping[Var, Array]) -> dict[Var, Array]:
         """All values, given the inputs and any others."""
         values = {**self._scalars, **known}
         for var, (operator, arguments) in self._steps.items():
             if var not in values:
-                values[var] = evaluate(operator, [values[argument] for argument in arguments])
+                values[var] = result_of(operator, [values[argument] for argument in arguments])
         return values
 
     def slack(self, values: Mapping[Var, Array]) -> Array:
@@ -122,7 +125,7 @@ class _Kernel:
         earlier = {var: values[var] for var in self.buffers}
         for var, (operator, arguments) in self._steps.items():
             value = earlier[var] = values[var]
-            deviation = operator.deviation(value, *map(values.__getitem__, arguments))
+            deviation = deviation_of(operator, value, [values[each] for each in arguments])
             if deviation is not None:
                 tried = (
                     self.complete(earlier | {var: _moved(value, d)})
