@@ -172,10 +172,65 @@ def softmax(g: Graph, call: Call, x: Var) -> Var:
 @converts("nn.rms_norm")
 def rms_norm(g: Graph, call: Call, x: Var, scale: Var) -> Var:
     axes = call.axes("axes", x)
-    _require(axes == sorted(axes))
     normed = g.along(x, axes, partial(g.apply, RmsNorm(float(call.attributes.epsilon))))
-    spread = [extent if axis in axes else 1 for axis, extent in enumerate(shape_of(x))]
-    return g.apply(e.MULTIPLY, normed, g.reshape(scale, spread[axes[0] :]))
+    return g.apply(e.MULTIPLY, normed, _spread(g, scale, x, axes))
+
+
+def _spread(g: Graph, values: Var, x: Var, axes: list[int]) -> Var:
+    """`values` along these axes of x."""
+    _require(axes == sorted(axes))
+    shape = [extent if axis in axes else 1 for axis, extent in enumerate(shape_of(x))]
+    return g.reshape(values, shape[axes[0] :])
+
+
+def _mean(g: Graph, x: Var, axes: Sequence[int]) -> Var:
+    _require(dtype_of(x) == "float32")
+    return g.along(x, axes, partial(g.apply, Reduce("mean")))
+
+
+def _standardized(g: Graph, call: Call, x: Var, axes: Sequence[int]) -> Var:
+    """TVM takes the variance as E[x²] - E[x]², of which a large mean leaves no digit."""
+    centred = g.apply(e.SUBTRACT, x, _mean(g, x, axes))
+    return g.along(centred, axes, partial(g.apply, RmsNorm(float(call.attributes.epsilon))))
+
+
+def _affine(g: Graph, call: Call, x: Var, scale: Var, shift: Var, axes: list[int]) -> Var:
+    if call.attributes.scale:
+        x = g.apply(e.MULTIPLY, x, _spread(g, scale, x, axes))
+    return g.apply(e.ADD, x, _spread(g, shift, x, axes)) if call.attributes.center else x
+
+
+@converts("variance")
+def variance(g: Graph, call: Call, x: Var) -> Var:
+    axes = call.axes("axis", x)
+    centred = g.apply(e.SUBTRACT, x, _mean(g, x, axes))
+    return g.reshape(_mean(g, g.apply(e.MULTIPLY, centred, centred), axes), call.result.shape)
+
+
+@converts("nn.layer_norm")
+def layer_norm(g: Graph, call: Call, x: Var, scale: Var, shift: Var) -> Var:
+    axes = call.axes("axes", x)
+    return _affine(g, call, _standardized(g, call, x, axes), scale, shift, axes)
+
+
+@converts("nn.group_norm")
+def group_norm(g: Graph, call: Call, x: Var, scale: Var, shift: Var) -> Var:
+    (channels,), shape = call.axes("channel_axis", x), shape_of(x)
+    groups = int(call.attributes.num_groups)
+    split = [*shape[:channels], groups, shape[channels] // groups, *shape[channels + 1 :]]
+    axes = [channels + 1, *(axis + (axis > channels) for axis in call.axes("axes", x))]
+    normed = g.reshape(_standardized(g, call, g.reshape(x, split), axes), shape)
+    return _affine(g, call, normed, scale, shift, [channels])
+
+
+@converts("nn.batch_norm")
+def batch_norm(g: Graph, call: Call, x: Var, scale: Var, shift: Var, mean: Var, var: Var) -> Any:
+    _require(not call.attributes.training)
+    axes = call.axes("axis", x)
+    deviation = g.apply(f.SQRT, g.apply(e.ADD, var, _like(g, call.attributes.epsilon, var)))
+    centred = g.apply(e.SUBTRACT, x, _spread(g, mean, x, axes))
+    normed = g.apply(e.DIVIDE, centred, _spread(g, deviation, x, axes))
+    return _affine(g, call, normed, scale, shift, axes), mean, var
 
 
 def _reduction(operator: Operator) -> Converter:

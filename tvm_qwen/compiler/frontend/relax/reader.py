@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvm_qwen.compiler.frontend.relax.converters import CONVERTERS, Call
+from tvm_qwen.compiler.frontend.relax.legalize import is_one_kernel, legalize
 from tvm_qwen.compiler.frontend.relax.model import (
     FORWARD,
     MAIN,
@@ -90,7 +92,10 @@ def _read_entry(model: RelaxModel, name: str, function: Expr) -> Function:
 
 
 class Reader:
-    """Evaluates Relax functions into a graph. `sources` places variables, by their names."""
+    """Evaluates Relax functions into a graph. `sources` places variables, by their names.
+
+    `stands_for` is the source model's operator, if TVM made the whole module for one.
+    """
 
     def __init__(
         self,
@@ -104,6 +109,8 @@ class Reader:
         self._graph, self._module, self._sources = graph, module, sources
         self._has_rows, self._stands_for = has_rows, stands_for
         self._values: dict[Var, Value] = {}
+        # In a module that LegalizeOps wrote: the function of one call that it was given.
+        self._original: Expr = None
 
     def apply(self, function: Expr, arguments: Sequence[Value]) -> Value:
         self._values |= zip(function.params, arguments, strict=True)
@@ -215,14 +222,16 @@ class Reader:
         arguments, types = list(filter(_is_tensor, given)), list(_types(result))
         operands = [TensorType.of(x) for x in arguments]
         calls = TirCall.for_each_result(name, function, operands, types, self._stands_for)
+        if self._original is not None and is_one_kernel(self._module) and not self._has_rows:
+            calls = (replace(each, original=self._original) for each in calls)
         values = tuple(self._graph.apply(each, *arguments) for each in calls)
         return values[0] if isinstance(result, TensorType) else values
 
     def _legalized(self, call: Expr, arguments: Sequence[Value]) -> Value:
         """Gives TVM's passes a module of this one call, and reads what they make of it."""
         graph, name = self._graph, str(call.op.name)
-        if self._stands_for:
-            raise ValueError(f"neither we nor TVM's LegalizeOps can lower {self._stands_for}")
+        if self._original is not None:
+            raise ValueError(f"neither we nor TVM's LegalizeOps can lower {name}")
         parameters: dict[Var, Var] = {}
 
         def operand(x: Value) -> Expr:
@@ -235,15 +244,9 @@ class Reader:
             return parameters.setdefault(x, relax.Var(f"operand{len(parameters)}", x.ty))
 
         alone = ir.Call(call.op, list(map(operand, arguments)), call.attrs, call.ty_args)
-        builder = relax.BlockBuilder()
-        try:
-            with builder.function(MAIN, list(parameters.values()), pure=False):
-                builder.emit_func_output(builder.emit(alone))
-            module = relax.transform.DecomposeOpsForInference()(builder.get())
-            module = relax.transform.LegalizeOps()(module)
-        except Exception as error:  # noqa: BLE001 (TVM's legalisations raise anything)
-            raise ValueError(f"TVM cannot lower {name}: {last_line(error)}") from None
-        reader = Reader(graph, module, has_rows=self._has_rows, stands_for=name)
+        original, module = legalize(alone, list(parameters.values()))
+        reader = Reader(graph, module, has_rows=self._has_rows, stands_for=self._stands_for or name)
+        reader._original = original
         return reader.apply(module[MAIN], list(parameters))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op
 
+from tvm_qwen.compiler.frontend.relax.legalize import call_of
 from tvm_qwen.compiler.frontend.relax.model import (
     FORWARD,
     MAIN,
@@ -157,6 +158,8 @@ class _Writer:
                 return (op.argmax if how == "max" else op.argmin)(x, -1, keepdims=True)
             case PrefixSum(), [x]:
                 return op.expand_dims(self._bind(op.cumsum(x, -1), "sums"), -1)
+            case TirCall(original=relax.Function() as original), _:
+                return call_of(original, operands)
             case TirCall(), _:
                 function = self._builder.add_func(operator.function, operator.label)
                 return relax.call_tir(function, operands, result.ty)

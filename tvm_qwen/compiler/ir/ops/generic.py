@@ -24,8 +24,10 @@ class TirCall(Operator, name="tq.call_tir"):
     title: str
     shape: Shape
     dtype: str
-    # The Relax operator that LegalizeOps made it for, if any.
+    # The operator, of Relax or of ONNX, that TVM made it for, if any.
     stands_for: str = ""
+    # The same as a function of one Relax operator, if there is one.
+    original: Expr = field(default=None, repr=False, compare=False)
 
     @classmethod
     def for_each_result(

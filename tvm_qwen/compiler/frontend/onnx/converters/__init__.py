@@ -6,6 +6,8 @@ from tvm_qwen.compiler.frontend.onnx.converters import (  # noqa: F401
     attention,
     bert,
     branches,
+    channels,
+    einsum,
     indexing,
     integer_products,
     linear,
@@ -13,9 +15,11 @@ from tvm_qwen.compiler.frontend.onnx.converters import (  # noqa: F401
     qlinear,
     quantized,
     reductions,
+    resize,
     scatter,
     shapes,
     values,
+    windows,
 )
 from tvm_qwen.compiler.frontend.onnx.registry import CONVERTERS, find
 

@@ -1,6 +1,8 @@
 """Activation functions that are made of simpler operators."""
 
-from tvm_qwen.compiler.frontend.onnx.builder import Builder
+from tvm_qwen.compiler.frontend.onnx.builder import Builder, from_start, rank_of
+from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
+from tvm_qwen.compiler.frontend.onnx.fallback import by_tvm
 from tvm_qwen.compiler.frontend.onnx.registry import MICROSOFT, converts
 from tvm_qwen.compiler.ir.function import Var
 from tvm_qwen.compiler.ir.ops import functions as f
@@ -104,3 +106,15 @@ def bias_gelu(g: Builder, x: Var, bias: Var) -> Var:
 @converts("FastGelu", domain=MICROSOFT)
 def fast_gelu(g: Builder, x: Var, bias: Var = None) -> Var:
     return gelu(g, x if bias is None else g.apply(ADD, x, bias), approximate="tanh")
+
+
+@converts("Shrink", since=9)
+def shrink(g: Builder, x: Var, *, bias: float = 0.0, lambd: float = 0.5) -> Var:
+    if lambd < 0:
+        raise UnsupportedError(f"its attribute 'lambd' = {lambd} is not supported")
+    return by_tvm(g, "Shrink", x, bias=bias, lambd=lambd)
+
+
+@converts("Hardmax", since=13)
+def hardmax(g: Builder, x: Var, *, axis: int = -1) -> Var:
+    return by_tvm(g, "Hardmax", x, axis=from_start(axis, rank_of(x)))

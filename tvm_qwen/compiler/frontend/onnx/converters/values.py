@@ -9,7 +9,7 @@ from tvm_qwen.compiler.frontend.onnx.errors import UnsupportedError
 from tvm_qwen.compiler.frontend.onnx.registry import converts
 from tvm_qwen.compiler.ir.function import Var
 from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
-from tvm_qwen.compiler.ir.ops.elementwise import ADD, MULTIPLY
+from tvm_qwen.compiler.ir.ops.elementwise import ADD, EQUAL, MULTIPLY
 
 
 @converts("Constant")
@@ -47,6 +47,14 @@ def range_(g: Builder, start: Var, limit: Var, delta: Var, *, stash_type: int = 
     count = -((first - last) // step) if exact else math.ceil((last - first) / step)
     steps = g.cast(g.arange(max(count, 0)), "int64" if exact else "float64")
     return g.cast(g.map(ADD, g.map(MULTIPLY, steps, step), first), dtype_of(start))
+
+
+@converts("EyeLike", since=9)
+def eye_like(g: Builder, x: Var, *, dtype: int | None = None, k: int = 0) -> Var:
+    rows, columns = shape_of(x)
+    diagonal = g.map(ADD, g.reshape(g.arange(rows), [rows, 1]), k)
+    ones = g.apply(EQUAL, diagonal, g.arange(columns))
+    return cast_like(g, ones, x) if dtype is None else cast(g, ones, to=dtype)
 
 
 @converts("Shape")
