@@ -79,6 +79,20 @@ def test_only_the_outermost_parallel_loop_launches_wherever_it_lies(run):
     np.testing.assert_array_equal(out, expected)
 
 
+def test_a_branch_that_leaves_its_loops_keeps_both_sides_names_apart(run):
+    @T.prim_func(s_tir=True)
+    def kernel(x: T.Buffer((4, 8), "float32"), out: T.Buffer((4, 8), "float32"), rows: T.int64):
+        for i, value in T.grid(4, 8):
+            out[i, value] = T.if_then_else(value < 4, x[i, value], x[i, 0])
+            if rows > 1:
+                out[i, value] = out[i, value] + x[i, value]
+
+    for rows in (1, 2):
+        out = np.zeros_like(X)
+        run(kernel, X, out, rows=rows)
+        np.testing.assert_array_equal(out, np.where(np.arange(8) < 4, X, X[:, :1]) + (rows - 1) * X)
+
+
 def test_any_name_will_do(run):
     names = ["float", "INT32_MAX", "x", "x", "X", "rows", "task", "closure", "operands", "tq_exp"]
     names += ["int64_t", "2 */ é", "", "linux", "i", "condval", "kernel_task", "tq_variable0x"]

@@ -77,7 +77,7 @@ class Variables:
                     wish = self._wishes.get(printed, "value")
                     options = self._options(wish, is_loop=line.lstrip().startswith("for ("))
                     names[printed] = next(name for name in options if name not in scopes[-1])
-                    scopes[-1].add(names[printed])
+                scopes[-1].add(names[printed])
         self._names = {printed: names[printed] for printed in names.keys() & self._wishes.keys()}
         return _WORD.sub(lambda word: names.get(word[0], word[0]), function)
 

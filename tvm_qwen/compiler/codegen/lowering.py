@@ -4,6 +4,7 @@ The first settles the size of its stack, which is all that planning memory needs
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tvm
@@ -21,7 +22,6 @@ _PLACE_BUFFERS = [
     s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
     s_tir.transform.ConvertBlocksToOpaque(),
 ]
-_SHRINK_BUFFERS = s_tir.transform.CompactBufferAllocation()
 _TO_LOOPS = [
     s_tir.transform.LowerMatchBuffer(),
     tirx.transform.StmtSimplify(),
@@ -36,16 +36,16 @@ _TO_FLAT = [
     tirx.transform.FlattenBuffer(),
     tirx.transform.StmtSimplify(),
     tirx.transform.RemoveNoOp(),
-    tirx.transform.LowerIntrin(),
+    # A schedule leaves each bounds test in the innermost loop.
+    s_tir.transform.HoistIfThenElse(),
 ]
 
 
 def to_loops(function: Expr) -> Expr:
     """The function without blocks, and with each temporary a stack array of fixed size."""
     function = _run(function, *_PLACE_BUFFERS)
-    # The slowest pass by far, since it solves every condition, with or without a buffer to shrink.
     if any(block.alloc_buffers for block in find(function.body, s_tir.SBlock)):
-        function = _run(function, _SHRINK_BUFFERS)
+        function = _with_small_temporaries(function)
     return _with_fixed_arrays(_run(function, *_TO_LOOPS))
 
 
@@ -57,7 +57,11 @@ def stack_bytes(loops: Expr) -> int:
 
 def to_flat(loops: Expr) -> Expr:
     """A result of `to_loops` as the C printer takes it."""
-    return _run(over_pointers(loops.params, loops.body), *_TO_FLAT)
+    function = _run(over_pointers(loops.params, loops.body), *_TO_FLAT)
+    # Unless it is told that the rows are not negative, TVM corrects each division of them.
+    counted = tirx.IfThenElse(function.params[-1] >= 0, function.body, None)
+    function = _run(function.with_body(counted), tirx.transform.LowerIntrin())
+    return function.with_body(function.body.then_case)
 
 
 def over_pointers(parameters: list[Expr], body: Expr) -> Expr:
@@ -83,6 +87,28 @@ def find(root: Expr, kind: type) -> list[Expr]:
 
 def _run(function: Expr, *passes: Expr) -> Expr:
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def _with_small_temporaries(function: Expr) -> Expr:
+    """Shrinks each temporary to what one round of its loop touches.
+
+    TVM would spend half of all the lowering on solving bounds tests, which only trim the last
+    round. So they are hidden from it in calls.
+    """
+    function = _with_conditions(function, lambda test: tirx.call_pure_extern("bool", "test", test))
+    function = _run(function, s_tir.transform.CompactBufferAllocation())
+    return _with_conditions(function, lambda call: call.args[1])
+
+
+def _with_conditions(function: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    def branch(old: Expr) -> Expr:
+        return tirx.IfThenElse(change(old.condition), old.then_case, old.else_case)
+
+    def block(old: Expr) -> Expr:
+        return s_tir.SBlockRealize(old.iter_values, change(old.predicate), old.block)
+
+    changes = [(tirx.IfThenElse, branch), (s_tir.SBlockRealize, block)]
+    return tvm_ffi.structural_map(function, changes)
 
 
 def _with_fixed_arrays(function: Expr) -> Expr:
