@@ -1,8 +1,10 @@
 """Runs the C compiler: zig by default, or the user's own."""
 
 import contextlib
+import functools
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -140,9 +142,20 @@ class Toolchain:
             objects.append(f"{name}.o")
         return objects
 
+    @functools.cached_property
+    def _header_folders(self) -> list[str]:
+        """Where the compiler finds <stdint.h> and the like."""
+        with _scratch_folder() as scratch:
+            write_tree(scratch, {"empty.c": b""})
+            listing = self._run([*self._flags, "-E", "-v", "empty.c"], scratch)
+        searched = listing.partition("#include <...>")[2]
+        return re.findall(r"(?m)^ (/.*)$", searched)
+
     def _compile(self, name: str, scratch: Path, *flags: str) -> str:
         # GCC hands only the second of these on to its assembler.
         hide_path = [f"-f{kind}-prefix-map={scratch}=." for kind in ("file", "debug")]
+        # Debug types name the headers that they come from.
+        hide_path += [f"-fdebug-prefix-map={folder}=include" for folder in self._header_folders]
         arguments = [*flags, *self._flags, *INCLUDE_FLAGS, *hide_path, "-c", name]
         self._run([*arguments, "-o", f"{name}.o"], scratch)
         return f"{name}.o"

@@ -57,6 +57,16 @@ def test_a_users_style_is_not_ours(package, tmp_path, monkeypatch):
     assert compile_function(layers(), tmp_path / "p").metadata.files == package.metadata.files
 
 
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs readelf")
+@pytest.mark.parametrize("target", ["qemu-virt", "host"])
+def test_debug_types_name_no_folder_of_this_machine(target, tmp_path):
+    image = compile_function(layers(), tmp_path / "p", target=target).path / "model.elf"
+    # The sections are compressed, so a search of the file's bytes would find nothing.
+    tables = subprocess.check_output(["readelf", "--debug-dump=rawline,info", image], text=True)
+    assert "stdint" in tables
+    assert not re.findall(r"\s/\w+/\S*", tables)
+
+
 @pytest.mark.skipif(not shutil.which("gdb-multiarch"), reason="needs gdb-multiarch")
 def test_gdb_prints_a_tensor(package):
     with socket.create_server(("127.0.0.1", 0)) as server:
