@@ -47,6 +47,7 @@ def _role(function: Function, group: Group, buffer: Var) -> str:
 
 def _operand_name(operator: Operator, position: int) -> str | None:
     """From the operator's own signatures. One of `*shifts` is a shift."""
+    methods: list[object]
     if isinstance(operator, Elementwise):
         methods = [operator.scalar, operator.numpy]
     else:
