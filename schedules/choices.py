@@ -96,9 +96,8 @@ def _cheapest(sizes: Sequence[tuple[int, int]], rows: int, columns: int) -> tupl
     """By the multiplies and the loads of all the tiles that cover a product."""
 
     def cost(size: tuple[int, int]) -> int:
-        return (
-            math.ceil(rows / size[0]) * math.ceil(columns / size[1]) * (math.prod(size) + sum(size))
-        )
+        m, n = size
+        return math.ceil(rows / m) * math.ceil(columns / n) * (m * n + m + n)
 
     return min(sizes, key=cost)
 

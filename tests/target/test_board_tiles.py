@@ -175,7 +175,7 @@ def test_an_exported_project_has_the_tile_and_checks_it(cc, tmp_path):
 
 
 def test_the_custom_instruction_generates_the_tokens_of_qemu_virt(private_cache):
-    flags = {"numerics": "int8", "harts": 2, "max_length": 32, "chunk_rows": 4}
+    flags = {"numerics": "int8", "harts": 2, "max_length": 32, "chunk_rows": 1}
     sampling = tvm_qwen.Sampling(max_new_tokens=8, temperature=0)
     own, plain = (
         tvm_qwen.generate(CHECKPOINT, ["Once upon"], sampling, target=target, **flags)[0].token_ids
