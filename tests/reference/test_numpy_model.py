@@ -6,13 +6,13 @@ import pytest
 
 from checkpoint_files import CHECKPOINTS, NAMES
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
-from tvm_qwen.reference import numpy_model
+from tvm_qwen.reference import matrix
 from tvm_qwen.reference.numpy_model import NumpyModel
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_transformers(name, monkeypatch):
-    monkeypatch.setattr(numpy_model, "_ROWS_AT_ONCE", 32)  # so that small weights are split too
+    monkeypatch.setattr(matrix, "_VECTORS_AT_ONCE", 32)  # so that small weights are split too
     expected = np.load(CHECKPOINTS / name / "expected.npz")
     ids = np.concatenate([expected["prompt_ids"], expected["tokens"][:-1]])
 

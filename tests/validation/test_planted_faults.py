@@ -81,8 +81,12 @@ def test_every_fault_that_changes_a_value_is_found(model, numerics, tmp_path):
         result = tvm_qwen.validate(package, reference=model, per_layer=True)
         assert result.verdict == "FAIL", fault
         assert result.first_divergence.kernel == fault.kernel
+        if result.unchecked:  # its numbers stopped the guest, which is no silence either
+            with pytest.raises(GuestError):
+                tvm_qwen.validate(package, reference=model)
+            continue
         wrong = trial_outputs(package, model)
-        if any(np.abs(wrong[part] - right[part]).max() > limits[part] for part in right):
+        if not all(np.abs(wrong[part] - right[part]).max() <= limits[part] for part in right):
             moved.append(fault)
             assert tvm_qwen.validate(package, reference=model).verdict == "FAIL", fault
     assert found
