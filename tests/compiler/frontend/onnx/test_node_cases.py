@@ -8,6 +8,7 @@ from onnx_node_cases import DOCS, load_cases, run_cases
 from tvm_qwen.compiler.frontend.onnx.converters import CONVERTERS
 
 OPERATORS = sorted(name for domain, name in CONVERTERS if not domain)
+REFUSED = re.compile("training|maxpool_with_argmax|resize.*_not_|spacetodepth_crd")
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,12 @@ def sample():
         dtypes = {value.dtype for value in (*case.inputs.values(), *case.expected.values())}
         is_plain = all(dtype.kind in "iub" or dtype.name == "float32" for dtype in dtypes)
         all_tensors = len(case.expected) == len(case.model.graph.output)
-        if case.operator in OPERATORS and is_plain and all_tensors and "training" not in case.name:
+        if (
+            case.operator in OPERATORS
+            and is_plain
+            and all_tensors
+            and not REFUSED.search(case.name)
+        ):
             chosen[case.operator] = case
     return list(chosen.values())
 

@@ -69,6 +69,15 @@ def test_tvms_passes_change_no_bit(model, inputs, flags, tmp_path):
     assert tvm_qwen.validate(passed, inputs, reference=model, per_layer=True).verdict == "PASS"
 
 
+def test_a_model_that_tvm_has_lowered_and_fused(tmp_path):
+    """Its buffers then have the weights' names, which are no identifiers."""
+    steps = relax.transform
+    passes = [steps.LegalizeOps(), steps.AnnotateTIROpPattern(), steps.FuseOps(), steps.FuseTIR()]
+    package = tvm_qwen.compile(EXPORT, tmp_path / "p", harts=2, passes=passes).package
+    result = tvm_qwen.validate(package, EXPORT_INPUTS, reference=EXPORT, per_layer=True)
+    assert (result.verdict, result.not_run) == ("PASS", ())
+
+
 def test_relaxs_own_operators_and_the_checkpoints_own_weights():
     model = tvm_qwen.load(CHECKPOINT)
     names = operators(model.module)

@@ -9,6 +9,7 @@ import tvm
 from onnx import helper
 from tvm import relax
 from tvm.relax import op
+from tvm.relax.frontend import nn
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.script import ir as I
 from tvm.script import relax as R
@@ -120,6 +121,13 @@ CALLS = {
     "concat": (lambda x, v, n: op.concat([x, x], -2), np.concatenate([VALUES] * 2, 1)),
     "take": (lambda x, v, n: op.take(x, n, 1), VALUES[:, N]),
     "take_clip": (lambda x, v, n: op.take(x, n, 1, "clip"), VALUES.take(N, 1, mode="clip")),
+    "take_wrap": (lambda x, v, n: op.take(x, n * relax.const(7, "int64"), 1, "wrap"), VALUES.take(N * 7, 1, mode="wrap")),
+    "extents": (lambda x, v, n: op.shape_to_tensor(op.shape_of(x)), np.array(X.shape)),
+    "fma": (lambda x, v, n: op.ewise_fma(x, x, x), VALUES * VALUES + VALUES),
+    "atan2": (lambda x, v, n: op.atan2(x, v), np.arctan2(VALUES, V)),
+    "batch_norm": (lambda x, v, n: op.nn.batch_norm(x, v, v, v, v * v, 2, 0.5, training=False)[0], (VALUES - V) / np.sqrt(V * V + 0.5) * V + V),
+    "batch_norm_training": (lambda x, v, n: op.nn.batch_norm(x, v, v, v, v * v, 2, 0.5, training=True)[0], (VALUES - VALUES.mean((0, 1))) / np.sqrt(VALUES.var((0, 1)) + 0.5) * V + V),
+    "layer_norm_far_from_zero": (lambda x, v, n: op.nn.layer_norm(op.astype(n, "float32") + relax.const(1e5), *[op.ones([2], "float32")] * 2, -1, 0.0, center=False), np.array([[1, -1], [-1, 1]])),
     "scatter": (lambda x, v, n: op.scatter_nd(x, n, op.strided_slice(op.take(x, relax.const(0), 0), [0], [0], [2])), SCATTERED),
     "vector": (lambda x, v, n: op.matmul(x, v), VALUES @ V),
     "integers": (lambda x, v, n: op.matmul(n, n), N @ N),
@@ -177,6 +185,23 @@ def test_a_module_that_tvm_has_fused_already(tmp_path):
         np.testing.assert_allclose(outputs["output_0"], np.maximum(X @ w + 1, 0), atol=1e-5)
 
 
+class Perceptron(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(6, 5)
+
+    def forward(self, x):
+        return nn.op.relu(self.layer(x))
+
+
+def test_a_module_from_tvms_own_layers(tmp_path):
+    module, _ = Perceptron().export_tvm({"forward": {"x": nn.spec.Tensor(X.shape, "float32")}})
+    weights = {"layer.weight": normal(5, 6), "layer.bias": normal(5)}
+    bound = relax.transform.BindParams("forward", weights)(module)
+    outputs, _ = outputs_of(bound, tmp_path, {"x": X})
+    expected = np.maximum(X @ weights["layer.weight"].T + weights["layer.bias"], 0)
+    np.testing.assert_allclose(outputs["output_0"], expected, atol=1e-5)
+
+
 def symbolic():
     builder = relax.BlockBuilder()
     x = relax.Var("x", relax.TensorType([tvm.tirx.Var("n", "int64")], "float32"))
@@ -193,6 +218,10 @@ def symbolic():
         (lambda: module_of(op.sort, x=X), r"LegalizeOps can lower relax\.sort"),
         (lambda: module_of(op.unique, x=X), "not known before it runs"),
         (lambda: module_of(lambda x: op.exp(op.astype(x, "float64")), x=X), "no `exp` for float64"),
+        (
+            lambda: module_of(lambda x: relax.call_dps_packed("f", [x], x.ty), x=X),
+            "call_dps_packed is not supported",
+        ),
         (lambda: module_of(op.shape_of, x=X), "'output_0' is not a tensor"),
     ],
 )

@@ -23,7 +23,7 @@ from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.ops.reductions import ArgExtreme, PrefixSum, Reduce, Reduction
 from tvm_qwen.compiler.ir.ops.scatter import Scatter
 from tvm_qwen.compiler.ir.ops.views import Slice
-from tvm_qwen.compiler.ir.shapes import TensorType
+from tvm_qwen.compiler.ir.shapes import TensorType, dim
 
 # Above this, softplus(x) is x in float32.
 _SOFTPLUS_THRESHOLD = 17
@@ -113,9 +113,14 @@ def concat(g: Graph, call: Call, parts: Sequence[Var]) -> Var:
 
 @converts("take")
 def take(g: Graph, call: Call, data: Var, indices: Var) -> Var:
-    _require(call.attributes.mode == "fast" and call.attributes.axis is not None)
+    _require(call.attributes.mode in ("fast", "wrap") and call.attributes.axis is not None)
     (axis,) = call.axes("axis", data)
-    return g.apply(Gather(axis), data, _unchecked(g, indices, shape_of(data)[axis]))
+    extent = shape_of(data)[axis]
+    indices = _unchecked(g, indices, extent)
+    if call.attributes.mode == "wrap":
+        _require(isinstance(extent, int))
+        indices = g.apply(e.FLOOR_MOD, g.cast(indices, "int64"), g.constant(extent, "int64"))
+    return g.apply(Gather(axis), data, indices)
 
 
 @converts("gather_elements")
@@ -261,6 +266,13 @@ def cumsum(g: Graph, call: Call, x: Var) -> Var:
     return g.reshape(g.along(x, call.axes("axis", x), sums), call.result.shape)
 
 
+@converts("shape_to_tensor")
+def shape_to_tensor(g: Graph, call: Call, shape: Any) -> Var:
+    extents = list(map(dim, shape.values))
+    _require(all(isinstance(extent, int) for extent in extents))
+    return g.constant(extents, call.result.dtype)
+
+
 @converts("zeros", "zeros_like")
 def zeros(g: Graph, call: Call, _: Any) -> Var:
     return g.broadcast(g.constant(0, call.result.dtype), call.result.shape)
@@ -302,6 +314,7 @@ _FORMULAS: dict[str, Converter] = {
     "nn.silu": lambda g, x: g.apply(e.MULTIPLY, x, g.apply(f.SIGMOID, x)),
     "rsqrt": lambda g, x: g.apply(e.DIVIDE, _like(g, 1, x), g.apply(f.SQRT, x)),
     "square": lambda g, x: g.apply(e.MULTIPLY, x, x),
+    "ewise_fma": lambda g, a, b, c: g.apply(e.ADD, g.apply(e.MULTIPLY, a, b), c),
     "greater": lambda g, a, b: g.apply(e.LESS, b, a),
     "greater_equal": lambda g, a, b: g.apply(e.LESS_EQUAL, b, a),
     "not_equal": lambda g, a, b: _negated(g, g.apply(e.EQUAL, a, b)),

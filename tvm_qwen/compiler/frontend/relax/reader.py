@@ -40,8 +40,10 @@ def read_module(model: RelaxModel) -> list[Function]:
         relax.analysis.well_formed(module)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"the module is not well formed: {last_line(error)}") from None
-    names = _LANGUAGE_ENTRIES if is_language_model(model.extras) else (MAIN,)
     functions = {var.name_hint: function for var, function in module.functions_items()}
+    # `export_tvm` names the entry after its method.
+    single = FORWARD if FORWARD in functions and MAIN not in functions else MAIN
+    names = _LANGUAGE_ENTRIES if is_language_model(model.extras) else (single,)
     for name in names:
         if not isinstance(functions.get(name), relax.Function):
             hint = "; give `compile` all that `load` returned" * ("prefill" in functions)
@@ -182,6 +184,8 @@ class Reader:
         result = self.type_of(call.ty)
         if call.op.name == "relax.call_tir":
             return self._call_tir(str(call.args[0].name_hint), arguments[0], arguments[1], result)
+        if call.op.name.startswith("relax.call_"):
+            raise ValueError(f"{call.op.name} is not supported; give a PrimFunc to `call_tir`")
         with contextlib.suppress(ValueError):
             return self._lowered(call, arguments, result)
         return self._legalized(call, arguments)
