@@ -52,7 +52,7 @@ class Dice:
         auto_pad = self.pick("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
         pads = {"pads": self.ints(2 * count, 0, most_pad)}
         steps = self.some(strides=self.ints(count, 1, 3), dilations=self.ints(count, 1, 2))
-        return steps | self.pick(pads, pads, {"auto_pad": auto_pad})
+        return {**steps, **self.pick(pads, pads, {"auto_pad": auto_pad})}
 
 
 def _conv(d: Dice, *, transposed: bool = False) -> Draw:
@@ -60,7 +60,7 @@ def _conv(d: Dice, *, transposed: bool = False) -> Draw:
     x = d.image(group * inputs)
     count = x.ndim - 2
     kernel = d.ints(count, 1, 4)
-    attributes = d.window(count, 3) | d.some(kernel_shape=kernel) | {"group": group}
+    attributes: dict[str, Any] = d.window(count, 3) | d.some(kernel_shape=kernel) | {"group": group}
     channels = (group * inputs, outputs) if transposed else (group * outputs, inputs)
     if transposed:
         strides = attributes.get("strides", [1] * count)

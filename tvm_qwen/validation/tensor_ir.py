@@ -133,9 +133,8 @@ class _Run:
 
     def _loop(self, loop: Expr) -> None:
         start, step = self._value(loop.min), 1 if loop.step is None else self._value(loop.step)
-        turns = np.arange(
-            start, start + self._value(loop.extent), step, str(loop.loop_var.ty.dtype)
-        )
+        end = start + self._value(loop.extent)
+        turns = _typed(np.arange(start, end, step), loop.loop_var)
         if len(turns) > 1 and _is_independent(loop):
             self.values[loop.loop_var] = turns.reshape(-1, *[1] * self._axes)
             self._axes += 1

@@ -63,6 +63,24 @@ def test_load_shows_relaxs_own_operators(network, tmp_path):
     np.testing.assert_allclose(outputs["y"], run_reference(onnx.load(network), X)["y"], atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("opset", "call"),
+    [
+        (7, 'Upsample<mode = "{}", scales = [1.0, 1.0, 1.5, 3.0]>(x)'),
+        (9, 'Upsample<mode = "{}">(x, scales)'),
+        (10, 'Resize<mode = "{}">(x, scales)'),
+        (11, 'Resize<mode = "{}">(x, none, scales)'),
+    ],
+)
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_older_forms_of_resize(opset, call, mode):
+    constants = {**X, "scales": np.float32([1, 1, 1.5, 3]), "none": np.float32([])}
+    model = make_model(f"y = {call.format(mode)}", {}, constants, opset=opset)
+    function = imported(model)
+    folded = function.weights[function.outputs["y"]].load()
+    np.testing.assert_allclose(folded, run_reference(model, {})["y"], atol=1e-6)
+
+
 def test_a_max_pool_keeps_nan_and_minus_infinity():
     inputs = {"x": np.float32([[[-np.inf, np.nan, 1, 1, np.nan, -np.inf, -np.inf, -3]]])}
     model = make_model("y = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1]>(x)", inputs)
