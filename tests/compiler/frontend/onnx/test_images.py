@@ -53,6 +53,13 @@ def test_a_network_is_validated_kernel_by_kernel(network, tmp_path, numerics):
     assert {"conv2d_0", "d"} <= {name for k in result.kernels for name in (k.kernel, k.node)}
 
 
+def test_every_stage_of_a_network_is_dumped(network, tmp_path):
+    tvm_qwen.compile(network, tmp_path / "p", harts=1, dump_code=["relax", "tir"])
+    dumps = [path.read_text() for path in (tmp_path / "p").rglob("relax-*.txt")]
+    assert len(dumps) > 1
+    assert all("conv2d" in text for text in dumps)
+
+
 def test_load_shows_relaxs_own_operators(network, tmp_path):
     model = tvm_qwen.load(network, harts=1)
     relax.analysis.well_formed(model.module)

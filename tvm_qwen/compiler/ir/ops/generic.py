@@ -2,14 +2,23 @@
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Self, cast
 
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm_ffi.dataclasses import py_class
 
 from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, Shape, TensorType, dim, int64, same_shape
+
+
+@py_class("tq.Functions")
+class _Functions(tvm_ffi.Object):
+    """TVM's printer fails on a function among a call's attributes, but passes over this."""
+
+    function: tvm_ffi.Object
+    original: tvm_ffi.Object | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,16 @@ class TirCall(Operator, name="tq.call_tir"):
 
     def type(self, *operands: TensorType) -> TensorType:
         return TensorType(self.shape, self.dtype)
+
+    def to_relax(self, arguments: Sequence[Expr], result: TensorType) -> Expr:
+        wrapped = replace(self, function=_Functions(self.function, self.original), original=None)
+        return Operator.to_relax(wrapped, arguments, result)
+
+    @classmethod
+    def from_relax(cls, call: Expr) -> Operator:
+        wrapped = cast(Self, super().from_relax(call))
+        both = wrapped.function
+        return replace(wrapped, function=both.function, original=both.original)
 
 
 def _specialized(function: Expr, types: Sequence[TensorType], name: str) -> Expr:
