@@ -48,6 +48,7 @@ def network(tmp_path):
 def test_a_network_is_validated_kernel_by_kernel(network, tmp_path, numerics):
     compiled = tvm_qwen.compile(network, tmp_path / "p", harts=2, numerics=numerics)
     assert compiled.legalized_operators == ("AveragePool", "Conv", "MaxPool")
+    assert compiled.package.program.entries[0].calls[0].macs == X["x"].size * 2 * 3 * 3
     result = tvm_qwen.validate(compiled.package, X, reference=network, per_layer=True)
     assert (result.verdict, list(result.not_run)) == ("PASS", [])
     assert {"conv2d_0", "d"} <= {name for k in result.kernels for name in (k.kernel, k.node)}

@@ -1,5 +1,6 @@
 """A kernel whose TensorIR is not ours: a user's `call_tir`, or what TVM's LegalizeOps wrote."""
 
+import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,17 @@ class TirCall(Operator, name="tq.call_tir"):
     def type(self, *operands: TensorType) -> TensorType:
         return TensorType(self.shape, self.dtype)
 
+    def macs(self, *shapes: tuple[int, ...]) -> int:
+        """Those of its blocks that sum products, over extents that are fixed."""
+        blocks: list[Expr] = []
+        tvm_ffi.structural_walk(self.function.body, (s_tir.SBlock, blocks.append))
+        counts = (
+            math.prod(dim(axis.dom.extent) for axis in b.iter_vars)
+            for b in blocks
+            if _sums_products(b)
+        )
+        return sum(count for count in counts if isinstance(count, int))
+
     def to_relax(self, arguments: Sequence[Expr], result: TensorType) -> Expr:
         wrapped = replace(self, function=_Functions(self.function, self.original), original=None)
         return Operator.to_relax(wrapped, arguments, result)
@@ -83,6 +95,13 @@ class TirCall(Operator, name="tq.call_tir"):
         wrapped = cast(Self, super().from_relax(call))
         both = wrapped.function
         return replace(wrapped, function=both.function, original=both.original)
+
+
+def _sums_products(block: Expr) -> bool:
+    match block.body:
+        case tirx.BufferStore(value=tirx.Add(b=tirx.Mul())):
+            return block.init is not None
+    return False
 
 
 def _specialized(function: Expr, types: Sequence[TensorType], name: str) -> Expr:
