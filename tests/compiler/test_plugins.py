@@ -57,7 +57,8 @@ def test_a_pass_leaves_the_users_module_as_it_was(model, tmp_path):
     assert loaded.module.script() == before
     validation = tvm_qwen.validate(result.package, {"x": X}, reference=model, per_layer=True)
     assert [output.name for output in validation.failed] == ["s"]
-    assert "softmax" in " ".join(validation.not_run)
+    assert not any(kernel.departs for kernel in validation.kernels)
+    assert any(kernel.kernel.startswith("softmax") for kernel in validation.kernels)
 
 
 def test_a_plugins_content_is_part_of_the_cache_key(cli, model, tmp_path):

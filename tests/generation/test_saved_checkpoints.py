@@ -113,4 +113,4 @@ def test_compile_names_the_users_broken_file(command, tmp_path):
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>",}')
     status, _, err = command("compile", folder, "-o", tmp_path / "package", *SMALL)
     assert status == 2
-    assert f"{folder / 'tokenizer_config.json'} is not valid JSON" in err
+    assert f"{folder / 'tokenizer_config.json'}: it is cut short, or not JSON at column 28" in err

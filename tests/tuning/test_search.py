@@ -63,7 +63,8 @@ def test_an_interrupt_is_not_raised_inside_metaschedule():
             return super().features(plans)
 
     survived = []
-    search = Search(Interrupted(RowShape("softmax", 128, 1024)), "xgb", Learner(), 0)
+    space = Interrupted(RowShape("softmax", 128, 1024), Target.of())
+    search = Search(space, "xgb", Learner(), 0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

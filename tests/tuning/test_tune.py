@@ -15,7 +15,7 @@ import pytest
 import tvm_qwen
 from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
-from tvm_qwen.compiler.codegen import sources
+from tvm_qwen.compiler.codegen import tiles
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import Record, append_records, read_records
 from tvm_qwen.measure.slices import KernelSlice, build_slices, sliced
@@ -95,12 +95,13 @@ def test_wrong_trapping_and_hanging_candidates_are_rejected(monkeypatch):
         2: "unimp",
         3: "j .",
     }
-    honest = sources.assembly_tile
+    honest = tiles.implement
 
-    def sabotaged(tile):
-        return honest(tile).replace("  ret\n", f" {faults.get(tile.rows, '')}\n ret\n")
+    def sabotaged(target, shape):
+        tile, source = honest(target, shape)
+        return tile, source.replace("  ret\n", f" {faults.get(shape.rows, '')}\n ret\n")
 
-    monkeypatch.setattr(sources, "assembly_tile", sabotaged)
+    monkeypatch.setattr(tiles, "implement", sabotaged)
     batch = [(MatmulPlan(rows, 4, 4, 2, 2),) for rows in (1, 2, 3, 5)]
     wrong, trapped, hung, good = (
         outcome.record
