@@ -26,7 +26,7 @@ _SAME_EXPERTS = "logits, with the same experts"
 
 
 class Comparison:
-    """The references go first, so that they have let go of their weights before the guest boots."""
+    """The references go first, and keep only a checkpoint's head by the time the guest boots."""
 
     def __init__(
         self,
