@@ -1,6 +1,7 @@
 #!/bin/sh
 # Provides what pip cannot: `require.sh qemu`, `require.sh gcc`, or `require.sh venv PYTHON`.
 # Installs it where apt can be used, saying so first. Elsewhere, prints the command to run.
+# `require.sh qemu10 [DIR]` and `require.sh llvm-mca` are for the benchmark, and print the program.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
@@ -50,6 +51,64 @@ require_qemu() {
     fi
 }
 
+is_qemu10() { "$1" --version 2>/dev/null | grep -Eq '^QEMU emulator version [1-9][0-9]+\.'; }
+
+# Downloads PACKAGE of Debian 12's backports into DIR, with whatever it needs that is not installed.
+# apt gets a source list and a state of its own there, so this needs no root and changes nothing.
+download_backport() {
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+        'Release: bookworm' 'Component: main' 2>/dev/null | head -n 1)
+    [ -n "$mirror" ] || stop "QEMU 10 can be fetched only on Debian 12. Install it from your system."
+    mkdir -p "$2/lists/partial" "$2/archives/partial"
+    keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    for suite in bookworm bookworm-backports; do
+        echo "deb [signed-by=$keyring] $mirror $suite main"
+    done >"$2/sources.list"
+    set -- "$1" -qq -o Dir::Etc::SourceList="$2/sources.list" -o Dir::Etc::SourceParts=- \
+        -o Dir::State::Lists="$2/lists" -o Dir::Cache="$2" -o Dir::Cache::Archives="$2/archives" \
+        -o Debug::NoLocking=true -o APT::Sandbox::User="$(id -un)"
+    (shift && apt-get update --error-on=any "$@")
+    apt-get install --download-only --no-install-recommends -t bookworm-backports "$@"
+}
+
+# Unpacks QEMU 10 into DIR, beside the system's own, unless that one is as new.
+require_qemu10() {
+    if is_qemu10 qemu-system-riscv64; then
+        command -v qemu-system-riscv64
+        return
+    fi
+    mkdir -p "$1"
+    folder=$(CDPATH='' cd -- "$1" && pwd)
+    program=$folder/qemu-system-riscv64
+    if ! is_qemu10 "$program"; then
+        echo "QEMU 10 is missing. Unpacking it into $folder." >&2
+        downloads=$(mktemp -d)
+        trap 'rm -rf "$downloads"' EXIT
+        download_backport qemu-system-riscv "$downloads" >&2
+        for package in "$downloads"/archives/*.deb; do dpkg -x "$package" "$folder"; done
+        cat >"$program" <<'END'
+#!/bin/sh
+here=$(dirname "$(readlink -f "$0")")
+for libraries in "$here"/usr/lib/*-linux-* "$here"/lib/*-linux-*; do
+    export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+done
+exec "$here/usr/bin/qemu-system-riscv64" "$@"
+END
+        chmod +x "$program"
+        is_qemu10 "$program" || stop "$program --version does not run, or is older than 10."
+    fi
+    echo "$program"
+}
+
+# The benchmark's model of a core is that of LLVM 22; other versions have other models, or none.
+require_llvm_mca() {
+    if ! has llvm-mca-22; then
+        has apt-get || stop "llvm-mca is missing. Install LLVM 22 so that llvm-mca-22 is on PATH."
+        apt_install llvm-mca llvm-22 >&2
+    fi
+    command -v llvm-mca-22
+}
+
 # Some tests build with Debian's RISC-V GCC, and others with the host's under its sanitizers.
 require_gcc() {
     set --
@@ -74,7 +133,9 @@ require_venv() {
 
 case ${1-} in
     qemu) require_qemu ;;
+    qemu10) require_qemu10 "${2:-$(dirname "$0")/../build/qemu10}" ;;
+    llvm-mca) require_llvm_mca ;;
     gcc) require_gcc ;;
     venv) require_venv "$2" ;;
-    *) stop "usage: $0 qemu | gcc | venv PYTHON" ;;
+    *) stop "usage: $0 qemu | qemu10 [DIR] | llvm-mca | gcc | venv PYTHON" ;;
 esac
