@@ -9,12 +9,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 DEFAULT_FOLDER = ROOT / "build/models"
 FULL_LAYERS = 28
+FULL_VOCABULARY = 151936
 
 
 @dataclass(frozen=True)
 class SeededModels:
     folder: Path
     layers: int = FULL_LAYERS
+    vocabulary: int = FULL_VOCABULARY
 
     def checkpoint(self, size: str = "0.6b") -> Path:
         return self._made(size, "", "--checkpoint", "")
@@ -24,7 +26,8 @@ class SeededModels:
 
     def _made(self, size: str, suffix: str, flag: str, file: str) -> Path:
         depth = "" if self.layers == FULL_LAYERS else f"-{self.layers}l"
-        model = self.folder / f"qwen3-{size}{depth}{suffix}"
+        words = "" if self.vocabulary == FULL_VOCABULARY else f"-{self.vocabulary}v"
+        model = self.folder / f"qwen3-{size}{depth}{words}{suffix}"
         if not model.exists():
             print(f"Making {model}, once.", file=sys.stderr)
             partial = model.with_name(f"{model.name}.partial")
@@ -33,6 +36,7 @@ class SeededModels:
             subprocess.run(["make", "-C", ROOT, "torch-venv"], check=True, stdout=sys.stderr)
             script = [ROOT / "build/torch-venv/bin/python", ROOT / "scripts/make_full_size.py"]
             sizes = ["--size", size, "--layers", str(self.layers)]
+            sizes += ["--vocabulary", str(self.vocabulary)]
             subprocess.run([*script, *sizes, flag, partial / file], check=True, stdout=sys.stderr)
             partial.rename(model)
         return model / file

@@ -11,14 +11,20 @@ from onnx_export import export_dynamo
 from seeded import round_to_bf16, save_checkpoint, seeded_ids, seeded_model
 
 HIDDEN_SIZES = {"0.6b": 1024, "1.7b": 2048}
+VOCABULARY = 151936
+END_IDS = (151645, 151643)
 LARGEST_LOGIT = 20
 RESIDUAL_OUTLIERS = {35: 300, 277: 60, 913: 20}  # channel: gain
 KEY_OUTLIER, KEY_GAIN = 51, 64
 
 
-def qwen3_config(size: str, layers: int) -> Any:
+def end_ids(vocabulary: int) -> list[int]:
+    return [token % vocabulary for token in END_IDS]
+
+
+def qwen3_config(size: str, layers: int, vocabulary: int) -> Any:
     return Qwen3Config(
-        vocab_size=151936,
+        vocab_size=vocabulary,
         hidden_size=HIDDEN_SIZES[size],
         intermediate_size=3 * HIDDEN_SIZES[size],
         num_hidden_layers=layers,
@@ -28,7 +34,7 @@ def qwen3_config(size: str, layers: int) -> Any:
         max_position_embeddings=40960,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         tie_word_embeddings=True,
-        eos_token_id=151645,
+        eos_token_id=end_ids(vocabulary)[0],
     )
 
 
@@ -56,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=HIDDEN_SIZES, default="0.6b")
     parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
     parser.add_argument("--positions", type=int, default=256, help="of the ONNX export")
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER")
     parser.add_argument("--onnx", type=Path, metavar="FILE")
@@ -63,12 +70,12 @@ def main() -> None:
     if not (args.checkpoint or args.onnx):
         parser.error("give --checkpoint, --onnx or both")
 
-    model = seeded_model(qwen3_config(args.size, args.layers))
+    model = seeded_model(qwen3_config(args.size, args.layers, args.vocabulary))
     plant_outliers(model)
     scale_logits(model)
     round_to_bf16(model)
     model.generation_config = GenerationConfig(
-        do_sample=True, temperature=0.6, top_k=20, top_p=0.95, eos_token_id=[151645, 151643]
+        do_sample=True, temperature=0.6, top_k=20, top_p=0.95, eos_token_id=end_ids(args.vocabulary)
     )
     if args.checkpoint:
         save_checkpoint(model, args.checkpoint)
