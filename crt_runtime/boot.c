@@ -24,6 +24,17 @@ static void check_bundle(const uint8_t *weights) {
   }
 }
 
+void tq_start_vectors(uint32_t hart) {
+#ifdef TQ_VLEN
+  uint32_t bits = tq_board_start_vectors();
+  if (bits != TQ_VLEN) {
+    tq_raise((struct tq_fault_report){.fault = TQ_FAULT_VECTORS, .hart = hart, .detail = bits});
+  }
+#else
+  (void)hart;
+#endif
+}
+
 /* For an image that calls no tile of its board. */
 __attribute__((weak)) void tq_check_board_tiles(void) {}
 
@@ -31,6 +42,7 @@ _Noreturn void tq_boot(uint32_t hart) {
   if (hart != 0) tq_work(hart);
 
   tq_monitor()->call = TQ_NO_CALL;
+  tq_start_vectors(hart);
   uint32_t harts = tq_board_hart_count();
   if (harts != tq_config.harts) {
     tq_raise((struct tq_fault_report){.fault = TQ_FAULT_HART_COUNT, .detail = harts});

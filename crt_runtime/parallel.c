@@ -67,6 +67,7 @@ void tq_gather_harts(void) {
 
 _Noreturn void tq_work(uint32_t hart) {
   while (lead_is_booting) tq_board_sleep(hart);
+  tq_start_vectors(hart);
   harts_ready++;
   tq_board_ring(LEAD);
   for (;;) {

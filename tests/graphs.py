@@ -12,7 +12,6 @@ from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import build, design
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.target.toolchain import Toolchain
 
 # Without optimisation, which is most of what a sanitized build costs.
 SANITIZED = {
@@ -29,9 +28,7 @@ def compile_function(function, output, **flags):
 def compile_entries(functions, output, **flags):
     blueprint = design(Model(functions), CompileOptions(**{"harts": 1, **flags}))
     options = blueprint.options
-    return build(
-        blueprint, output, Toolchain(blueprint.target.board, options.cc, options.mcpu)
-    ).package
+    return build(blueprint, output, options.resolve_toolchain()).package
 
 
 def forward(guest, inputs, rows=1, index=0):

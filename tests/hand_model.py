@@ -48,6 +48,7 @@ def build(
     *,
     cc=None,
     mcpu=None,
+    vlen=None,
     entries=(AFFINE, MISBEHAVE),
     weights=(),
     bias=BIAS,
@@ -72,7 +73,7 @@ def build(
         sources={"model.c": source, **more.pop("sources", {})},
         weights=weights,
         memory_map=memory_map,
-        toolchain=Toolchain(board, cc, mcpu),
+        toolchain=Toolchain(board, cc, mcpu, vlen),
         options={"harts": harts} | ({"mcpu": mcpu} if mcpu else {}),
         **more,
     )

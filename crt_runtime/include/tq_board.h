@@ -11,6 +11,10 @@ uint8_t *tq_board_ram(void);
 /* How many harts could run the image, which may be more or fewer than it was built for. */
 uint32_t tq_board_hart_count(void);
 
+/* Only for an image with vector kernels, whose build defines TQ_VLEN. Turns on the vector unit of
+ * this hart, and returns the bits in a register, or 0 if there is no unit. */
+uint32_t tq_board_start_vectors(void);
+
 /* A doorbell stays rung until its hart wakes. A hart may also wake for no reason. */
 void tq_board_ring(uint32_t hart);
 void tq_board_sleep(uint32_t hart);

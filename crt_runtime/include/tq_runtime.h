@@ -34,6 +34,10 @@ extern struct tq_memory tq_arenas;
  * .bss; the others touch none of it until the lead lets them go. */
 _Noreturn void tq_boot(uint32_t hart);
 
+/* Each hart's first step once .bss is clear. In an image with vector kernels it turns the unit on,
+ * and raises a fault unless a register has exactly TQ_VLEN bits. */
+void tq_start_vectors(uint32_t hart);
+
 /* The runtime's own faults, numbered after those of `enum tq_fault`. */
 enum tq_system_fault {
   TQ_FAULT_TRAP = 16,           /* detail: the cause */
@@ -42,6 +46,7 @@ enum tq_system_fault {
   TQ_FAULT_BUNDLE = 19,         /* detail: the first wrong byte of the header */
   TQ_FAULT_ARITHMETIC = 20,     /* detail: an `enum tq_looseness` */
   TQ_FAULT_TILE = 21,           /* tq_explanation names it */
+  TQ_FAULT_VECTORS = 22,        /* detail: the bits in a vector register found, or 0 */
 };
 
 /* The first way in which this build's floating point departs from IEEE 754, if any. */

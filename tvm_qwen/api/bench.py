@@ -37,7 +37,6 @@ from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable
-from tvm_qwen.target.toolchain import Toolchain
 
 # No built-in float tile is taller, so a float slice can be this short.
 _FEWEST_FLOAT_ROWS = 4
@@ -74,7 +73,7 @@ def bench(
     if report:
         check_writable(Path(report) / REPORT)
     target = options.resolve_target()
-    toolchain, harts = Toolchain(target.board, options.cc, options.mcpu), target.harts
+    toolchain, harts = options.resolve_toolchain(), target.harts
     original = options.matmul_rhs_layout == "original"
     recorded = Recorded(target, options.tuning_records, progress)
     choosers = {

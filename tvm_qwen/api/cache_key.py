@@ -14,7 +14,6 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.system import resources
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.board import load_board
-from tvm_qwen.target.toolchain import Toolchain
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class CacheKey:
         of_model, *others = ({name: files[path][1] for name, path in g.items()} for g in groups)
         compiler = {}
         if options.cc:
-            compiler[Path(options.cc)] = Toolchain(board, options.cc, options.mcpu).version
+            compiler[Path(options.cc)] = options.resolve_toolchain().version
         parts = (
             of_model if model.is_dir() else list(of_model.values()),
             others,

@@ -15,8 +15,6 @@ from tvm_qwen.package.staging import check_destination
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
-from tvm_qwen.target.board import load_board
-from tvm_qwen.target.toolchain import Toolchain
 
 
 def compile(  # noqa: A001
@@ -38,7 +36,7 @@ def compile(  # noqa: A001
         **(_with_flags_of(model, flags) if isinstance(model, RelaxModel) else flags)
     )
     check_destination(Path(output))
-    toolchain = Toolchain(load_board(options.target), options.cc, options.mcpu)
+    toolchain = options.resolve_toolchain()
     extensions = Extensions.of(options.plugins, passes, rules)
     imported = read(model, options, extensions, progress)
     blueprint = design(imported, options, extensions.rules, progress=progress)

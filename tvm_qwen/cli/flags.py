@@ -14,6 +14,7 @@ from tvm_qwen.compiler.options import (
 )
 from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.target.board import VLENS
 
 MODEL_HELP = "an .onnx file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
 PACKAGE_HELP = "a folder that `compile` wrote"
@@ -37,6 +38,7 @@ def add_compile_flags(parser: ArgumentParser) -> None:
     add("--plugin", action="append", metavar="FILE.py", help="defines PASSES, RULES or both")
     add("--cc", metavar="COMMAND", help="the C compiler (default: zig cc)")
     add("--mcpu", metavar="FEATURES", help="changes the board's CPU features")
+    add("--vlen", type=int, choices=VLENS, help="RVV 1.0 kernels, for registers of so many bits")
 
     add = parser.add_argument_group("compiling an ONNX file").add_argument
     add("--input-shapes", type=input_shapes, metavar="SHAPES", help='such as "a:[1,8] b:[1,0,8]"')

@@ -11,7 +11,9 @@ from tvm_qwen.schedules.choices import Numerics
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.text import flag
+from tvm_qwen.target.board import load_board
 from tvm_qwen.target.target import Target
+from tvm_qwen.target.toolchain import Toolchain
 
 RhsLayout = Literal["original", "column-panel"]
 Dump = Literal["relax", "tir", "c", "asm"]
@@ -47,6 +49,7 @@ class CompileFlags(TypedDict, total=False):
     dump_code: Collection[Dump]
     cc: str | None
     mcpu: str | None
+    vlen: int | None
     plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -70,6 +73,7 @@ class CompileOptions:
     dump_code: Collection[Dump] = ()
     cc: str | None = None
     mcpu: str | None = None
+    vlen: int | None = None
     plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
@@ -93,7 +97,10 @@ class CompileOptions:
                 )
 
     def resolve_target(self) -> Target:
-        return Target.of(self.target, self.mcpu, self.harts)
+        return Target.of(self.target, self.mcpu, self.harts, self.vlen, self.cc)
+
+    def resolve_toolchain(self) -> Toolchain:
+        return Toolchain(load_board(self.target), self.cc, self.mcpu, self.vlen)
 
     @property
     def plugins(self) -> list[Path]:

@@ -154,7 +154,12 @@ def build_slices(
 ) -> Package:
     """One image with an entry for each, made by the passes and code generator that models get."""
     bare = CompileOptions(
-        target=options.target, harts=options.harts, mcpu=options.mcpu, numerics=options.numerics
+        target=options.target,
+        harts=options.harts,
+        mcpu=options.mcpu,
+        vlen=options.vlen,
+        cc=options.cc,
+        numerics=options.numerics,
     )
     model = Model([each.function() for each in slices])
     plans = {each.name: each.plan for each in slices if each.plan}

@@ -65,7 +65,7 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
         if not re.fullmatch(r"[\w./-]+", name, re.ASCII):
             raise InputError(f"{package.path}: a Makefile cannot name the source file {name!r}")
     metadata, board, entry = package.metadata, package.board, package.program.entries[0]
-    cpu = Cpu(None, metadata.cpu_features)
+    cpu = Cpu(None, metadata.cpu_features, vlen=metadata.vlen)
     values = {
         "board": board,
         "harts": package.harts,

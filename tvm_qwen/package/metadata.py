@@ -14,13 +14,14 @@ import xxhash
 from tvm_qwen.package.checksum import Checksum
 from tvm_qwen.package.program import Program, Tensor
 from tvm_qwen.system.schema import SchemaError, decode, json_object, require
-from tvm_qwen.target.board import BoardSpec, check_features
+from tvm_qwen.target.board import BoardSpec, check_features, check_vlen
 from tvm_qwen.target.memory_map import MemoryMap
 
 JSON = Any
 
 FORMAT = "tvm-qwen package"
-FORMAT_VERSION = 1
+# Version 2 added `vlen`, to the package and to its board.
+FORMAT_VERSION = 2
 METADATA, IMAGE, WEIGHTS = "metadata.json", "model.elf", "weights.bin"
 
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -46,9 +47,12 @@ class Metadata:
     memory_map: MemoryMap
     extras: Mapping[str, JSON]
     program: Program
+    # The bits in a vector register that the image insists on. None is scalar kernels.
+    vlen: int | None = None
 
     def __post_init__(self) -> None:
         check_features(self.cpu_features)
+        check_vlen(self.vlen)
         require(re.fullmatch(r"[0-9a-f]{32}", self.bundle_id), "bundle_id is malformed")
         for name in self.files:
             require(is_inner_path(name), f"the file {name!r} lies outside the package")
@@ -110,5 +114,5 @@ def parse(text: bytes) -> Metadata:
     found = _SEAL.search(text)
     is_sound = found and found[1].decode() == xxhash.xxh3_128_hexdigest(text[: found.start()])
     require(is_sound, "its checksum does not match")
-    require(version == FORMAT_VERSION, f"format_version must be {FORMAT_VERSION}")
+    require(version in (1, FORMAT_VERSION), f"format_version must be 1 or {FORMAT_VERSION}")
     return decode(Metadata, document)

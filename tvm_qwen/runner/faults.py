@@ -20,6 +20,7 @@ _FAULTS = {
     19: "weights.bin does not belong to model.elf: its header differs at byte {detail}",
     20: "the image's floating point is loosened, as by {option}; compile it without that option",
     21: "{explanation}",
+    22: "the image needs vector registers of {vlen} bits, but hart {hart} has {vectors}",
 }
 # By `enum tq_looseness`.
 _LOOSE_OPTIONS = {
@@ -64,6 +65,8 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
             hart=hart,
             harts=package.harts,
             detail=detail,
+            vlen=package.metadata.vlen,
+            vectors=f"registers of {detail} bits" if detail else "no vector unit",
             pc=pc,
             address=address,
             value=struct.unpack("<f", struct.pack("<I", detail & 0xFFFF_FFFF))[0],

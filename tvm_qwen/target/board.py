@@ -21,6 +21,8 @@ from tvm_qwen.target.board_tile import BoardTile, tiles_among
 FORMAT_VERSION = 2
 MAX_HARTS = 16
 PAGE_BYTES = 4096
+# The lengths of vector register, in bits, that kernels can be compiled for.
+VLENS = (128, 256, 512, 1024)
 
 _MAX_TOML_BYTES = 2**20
 _MAX_TOML_DEPTH = 16
@@ -91,6 +93,7 @@ class BoardSpec(Table, frozen=True):
     # Harts with a lower id exist, but stay parked.
     first_hart: Natural = 0
     qemu: Qemu | None = None
+    vlen: int | None = None
 
     def __post_init__(self) -> None:
         require(re.fullmatch(r"[\w.-]+", self.name), "name must be letters, digits, '.' and '-'")
@@ -99,6 +102,12 @@ class BoardSpec(Table, frozen=True):
         require(self.timebase_hz > 0, "timebase_hz must be above 0")
         require(self.isa == "host" or self.ram.image_bytes, "ram.image_bytes is missing")
         check_features(self.features)
+        check_vlen(self.vlen)
+        require(self.isa != "host" or self.vlen is None, "vlen is for RISC-V boards")
+
+
+def check_vlen(vlen: int | None) -> None:
+    require(vlen in (None, *VLENS), f"vlen must be one of {', '.join(map(str, VLENS))}")
 
 
 def check_features(features: tuple[str, ...]) -> None:

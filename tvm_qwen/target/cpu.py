@@ -7,6 +7,8 @@ from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.board import BoardSpec
 
 RUNTIME_FEATURES = ("m", "a", "f", "d", "zicsr")
+# Either has all that vector kernels need.
+VECTOR_FEATURES = ("v", "zve64d")
 
 # Tells what "-" takes away from a core, as in sifive-x280-zfh, from the rest of the core's name.
 _EXTENSION = r"(?:[a-z]|z[a-z0-9]+|x[a-z]{2}[a-z0-9]*|s[dhmsuv][a-z0-9]+)\b"
@@ -21,12 +23,17 @@ class Cpu:
     features: tuple[str, ...]
     # What to take from the model.
     removed: tuple[str, ...] = ()
+    # The exact bits in a vector register, for vector kernels. None is scalar kernels.
+    vlen: int | None = None
 
 
 def resolve_cpu(board: BoardSpec, mcpu: str | None) -> Cpu:
     """Applies --mcpu to a board: "+zba+zbb-c", "zba,zbb", "rv64gc_zba" or "sifive-u74+zbb"."""
+    own = board.features
+    if board.vlen and {*VECTOR_FEATURES}.isdisjoint(own):
+        own = (*own, "v")
     if not mcpu:
-        return Cpu(None, board.features)
+        return Cpu(None, own)
     if not re.fullmatch(r"[+-]?[a-z]\w*((,?[+-]|,)\w+)*", mcpu, re.ASCII | re.IGNORECASE):
         raise InputError(f"--mcpu {mcpu}: give CPU features, such as +zba+zbb, or a core")
     if board.isa == "host":
@@ -36,10 +43,10 @@ def resolve_cpu(board: BoardSpec, mcpu: str | None) -> Cpu:
         raise InputError(f"--mcpu {mcpu}: {board.name} is a 64-bit board")
     if core := _HYPHENATED_CORE.match(text):
         text = core[0].replace("-", "_") + text[core.end() :]
-    model, features, removed = None, dict.fromkeys(board.features), []
+    model, features, removed = None, dict.fromkeys(own), []
     for sign, name in re.findall(r"([+-]?)(\w+)", text):
         if sign == "-":
-            if model or name not in features:
+            if model or name not in features or name in VECTOR_FEATURES:
                 removed.append(name)
             features.pop(name, None)
         elif name.startswith("rv64"):

@@ -40,6 +40,12 @@ _DIALECT = {
     # A reduction sets its total in its first round, which GCC takes for a "maybe".
     "gcc": ("-Wno-maybe-uninitialized",),
 }
+# Only our own kernels use the vector unit, so all that reports a missing one runs without it.
+_NO_IMPLICIT_VECTORS = {
+    "zig": ("-fno-vectorize", "-fno-slp-vectorize", "-mno-implicit-float"),
+    "clang": ("-fno-vectorize", "-fno-slp-vectorize", "-mno-implicit-float"),
+    "gcc": ("-fno-tree-vectorize", "-mstringop-strategy=scalar"),
+}
 _LETTER_ORDER = "mafdqcbvh"
 
 # Each lets the compiler change a result's bits. GCC also takes --name for -fname.
@@ -72,6 +78,8 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
     # A large frame touches each page on its way down, so that it cannot step over the guard.
     # clang's driver passes this on only for Linux, though its back end can do it anywhere.
     flags += [*([] if family == "gcc" else ["-Xclang"]), "-fstack-clash-protection"]
+    if cpu.vlen:
+        flags += [f"-DTQ_VLEN={cpu.vlen}", *_NO_IMPLICIT_VECTORS[family]]
     if family == "zig":
         mcpu = "+".join([cpu.model or "generic_rv64", *cpu.features])
         mcpu = "-".join([mcpu, *cpu.removed])

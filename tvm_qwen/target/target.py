@@ -6,6 +6,8 @@ from typing import Literal, Self
 from tvm_qwen.target.board import Board, load_board
 from tvm_qwen.target.board_tile import BoardTile
 from tvm_qwen.target.cpu import Cpu, resolve_cpu
+from tvm_qwen.target.toolchain import Toolchain
+from tvm_qwen.target.vectors import with_vectors
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,23 @@ class Target:
     board: Board
     cpu: Cpu
     harts: int
-    # The bits in a vector register that kernels may count on. None is scalar code.
-    vlen: int | None = None
 
     @classmethod
     def of(
-        cls, board: str = "qemu-virt", mcpu: str | None = None, harts: int | Literal["auto"] = 1
+        cls,
+        board: str = "qemu-virt",
+        mcpu: str | None = None,
+        harts: int | Literal["auto"] = 1,
+        vlen: int | None = None,
+        cc: str | None = None,
     ) -> Self:
-        """From the flags --target, --mcpu and --harts."""
+        """From the flags --target, --mcpu, --harts, --vlen and --cc."""
         loaded = load_board(board)
-        return cls(loaded, resolve_cpu(loaded.spec, mcpu), loaded.resolve_harts(harts))
+        cpu = with_vectors(loaded.spec, resolve_cpu(loaded.spec, mcpu), mcpu, vlen)
+        # Only the compiler knows what a core has, and whether it can build vector kernels.
+        if cpu.model or (cpu.vlen and cc):
+            cpu = Toolchain(loaded, cc, mcpu, vlen).cpu
+        return cls(loaded, cpu, loaded.resolve_harts(harts))
 
     @property
     def isa(self) -> str:
@@ -33,6 +42,11 @@ class Target:
     @property
     def features(self) -> tuple[str, ...]:
         return self.cpu.features
+
+    @property
+    def vlen(self) -> int | None:
+        """The bits in a vector register, which kernels may count on exactly. None is scalar."""
+        return self.cpu.vlen
 
     @property
     def tiles(self) -> tuple[BoardTile, ...]:

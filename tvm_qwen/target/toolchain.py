@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -20,8 +21,9 @@ from tvm_qwen.system.process import describe_exit, supervised
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.system.whole_file import whole_file
 from tvm_qwen.target.board import Board
-from tvm_qwen.target.cpu import RUNTIME_FEATURES, Cpu, resolve_cpu
+from tvm_qwen.target.cpu import RUNTIME_FEATURES, VECTOR_FEATURES, Cpu, resolve_cpu
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, loosens_floats
+from tvm_qwen.target.vectors import promised_length, with_vectors
 
 # Files by their relative paths.
 Tree = Mapping[str, bytes]
@@ -29,6 +31,11 @@ Tree = Mapping[str, bytes]
 _ERROR_LINES = 30
 _ARITHMETIC_CHECK = "crt_runtime/arithmetic.c"
 _TILES = "board/tiles/"
+# Version 0.12 of the intrinsics is the one that was ratified as 1.0.
+_INTRINSICS_CHECK = b"""\
+_Static_assert(__riscv_v_intrinsic >= 12000 && __riscv_v_elen_fp >= 64, "");
+_Static_assert(__riscv_v_min_vlen <= TQ_VLEN, "");
+"""
 
 
 def runtime_tree(board: Board) -> Tree:
@@ -54,9 +61,12 @@ def write_tree(folder: Path, tree: Tree) -> None:
 class Toolchain:
     """A C compiler set up for one board. Options in `cc` come after ours, and so win."""
 
-    def __init__(self, board: Board, cc: str | None = None, mcpu: str | None = None) -> None:
+    def __init__(
+        self, board: Board, cc: str | None = None, mcpu: str | None = None, vlen: int | None = None
+    ) -> None:
         self.board = board
-        self.cpu = resolve_cpu(board.spec, mcpu)
+        named = resolve_cpu(board.spec, mcpu)
+        self.cpu = with_vectors(board.spec, named, mcpu, vlen)
         self._program, own_flags = _split_command(cc) if cc is not None else (_bundled_zig(), [])
         with _scratch_folder() as scratch:
             banner = self._run(["--version"], scratch).strip().partition("\n")[0]
@@ -66,9 +76,20 @@ class Toolchain:
         self.version = ("zig cc, " if is_zig else "") + " ".join(
             word for word in banner.split() if "/" not in word
         )
-        self._flags = [*compile_flags(self._family, board.spec, self.cpu), *own_flags]
         if mcpu or not {*board.spec.features} <= {*RUNTIME_FEATURES, "c"}:
-            self._check_cpu(mcpu)
+            self._check_cpu(named, mcpu)
+        if named.model and board.isa != "host":
+            self.cpu = with_vectors(board.spec, self._with_vectors_of_core(named), mcpu, vlen)
+        if cc and self.cpu.vlen and not self._has_intrinsics(own_flags):
+            if vlen or board.spec.vlen:
+                source = f"--vlen {vlen}" if vlen else f"the vlen of {board.name}"
+                raise InputError(
+                    f"--cc {cc}: {self.version} has no RVV 1.0 intrinsics with these options, and "
+                    f"{source} needs them; use GCC 14, clang 17 or later, or leave out --cc"
+                )
+            # A feature only allows vectors, so kernels stay scalar.
+            self.cpu = named
+        self._flags = [*compile_flags(self._family, board.spec, self.cpu), *own_flags]
 
     def assembly(self, source: Path) -> str:
         """What the compiler makes of one C file, which may include the files beside it."""
@@ -94,18 +115,16 @@ class Toolchain:
             self._run([*self._flags, *objects, *after, "-o", "model.elf"], scratch)
             return (scratch / "model.elf").read_bytes()
 
-    def _check_cpu(self, mcpu: str | None) -> None:
+    def _check_cpu(self, cpu: Cpu, mcpu: str | None) -> None:
         """Names the core or feature that the compiler refuses, where it would list all it knows."""
         least = () if self.board.isa == "host" else RUNTIME_FEATURES
-        if self._accepts(self.cpu) or not self._accepts(Cpu(None, least)):
+        if self._accepts(cpu) or not self._accepts(Cpu(None, least)):
             return
-        model, compiler = self.cpu.model, self._family
+        model, compiler = cpu.model, self._family
         if model and not self._accepts(Cpu(model, least)):
             raise InputError(f"--mcpu {mcpu}: {compiler} knows no such core for {self.board.isa}")
         # One more at a time, the letters first, since an extension may need an earlier one.
-        names = sorted(
-            {*self.cpu.features, *self.cpu.removed} - {*least}, key=lambda n: (len(n) > 1, n)
-        )
+        names = sorted({*cpu.features, *cpu.removed} - {*least}, key=lambda n: (len(n) > 1, n))
         for count, name in enumerate(names, 1):
             if not self._accepts(Cpu(None, (*least, *names[:count]))):
                 listed = name in self.board.spec.features
@@ -116,14 +135,42 @@ class Toolchain:
                 )
 
     def _accepts(self, cpu: Cpu) -> bool:
-        flags = compile_flags(self._family, self.board.spec, cpu)
+        return self._compiles(b"", compile_flags(self._family, self.board.spec, cpu))
+
+    def _has_intrinsics(self, own_flags: Sequence[str]) -> bool:
+        flags = compile_flags(self._family, self.board.spec, self.cpu)
+        # A mistake in the user's own options is for the build to report.
+        scalar = compile_flags(self._family, self.board.spec, Cpu(None, RUNTIME_FEATURES))
+        return self._compiles(_INTRINSICS_CHECK, [*flags, *own_flags]) or not self._compiles(
+            b"", [*scalar, *own_flags]
+        )
+
+    def _compiles(self, source: bytes, flags: Sequence[str]) -> bool:
         with _scratch_folder() as scratch:
-            write_tree(scratch, {"empty.c": b""})
+            write_tree(scratch, {"trial.c": source})
             try:
-                self._run([*flags, "-c", "empty.c", "-o", "empty.o"], scratch)
+                self._run([*flags, "-c", "trial.c", "-o", "trial.o"], scratch)
             except TvmQwenError:
                 return False
         return True
+
+    def _with_vectors_of_core(self, cpu: Cpu) -> Cpu:
+        """Spells out the vector unit that `cpu.model` brings, if any."""
+        extensions = self._extensions(cpu)
+        unit = next((name for name in VECTOR_FEATURES if name in extensions), None)
+        if unit is None or {*VECTOR_FEATURES} & {*cpu.removed}:
+            return cpu
+        features = (*cpu.features, unit, f"zvl{promised_length(extensions)}b")
+        return replace(cpu, features=tuple(dict.fromkeys(features)))
+
+    def _extensions(self, cpu: Cpu) -> set[str]:
+        """All that `cpu` has: those that it names, those that they imply, and its core's."""
+        flags = compile_flags(self._family, self.board.spec, cpu)
+        with _scratch_folder() as scratch:
+            write_tree(scratch, {"empty.c": b""})
+            macros = self._run([*flags, "-E", "-dM", "empty.c"], scratch)
+        # An extension's macro holds its version, where 1.0 is 1000000.
+        return set(re.findall(r"(?m)^#define __riscv_([a-z0-9]+) \d{4,}$", macros))
 
     def _runtime_objects(self, tree: Tree, scratch: Path) -> list[str]:
         """Compiles the runtime once for each compiler, board and text, where a cache can be had."""

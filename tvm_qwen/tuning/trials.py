@@ -16,7 +16,6 @@ from tvm_qwen.measure.workload import Group, plans_for
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import TvmQwenError
-from tvm_qwen.target.toolchain import Toolchain
 
 Plans = tuple[Any, ...]
 
@@ -61,7 +60,7 @@ def time_candidates(
 ) -> list[Outcome]:
     """A host's speed drifts, so only times that were taken side by side are compared."""
     target = setup.options.resolve_target()
-    toolchain, harts = Toolchain(target.board, setup.options.cc, setup.options.mcpu), target.harts
+    toolchain, harts = setup.options.resolve_toolchain(), target.harts
     parts = [sliced(shape, SLICE_WORK * harts) for shape in group]
 
     def slices(name: str, plans: Plans) -> list[KernelSlice]:

@@ -63,6 +63,7 @@ def build_package(
                 memory_map=memory_map,
                 extras=dict(extras),
                 program=program,
+                vlen=toolchain.cpu.vlen,
             )
         )
         (folder / METADATA).write_bytes(text)
