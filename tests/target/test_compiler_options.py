@@ -110,7 +110,10 @@ def test_what_the_cpu_lacks_is_named(built, target, options, lacking):
 def test_an_illegal_instruction_on_the_host_names_the_cpu(built):
     refused = pytest.raises(GuestError, match=r"SIGILL.* a CPU \(--mcpu baseline\)")
     with Guest(built("host", mcpu="baseline")) as guest, refused:
-        guest.call("affine", after_call=lambda _: os.kill(guest.pid, signal.SIGILL))
+        # The call never ends, so it cannot outrun the signal, which another thread may take.
+        guest.write(hand_model.MISCHIEF, int(hand_model.Mischief.HANG))
+        os.kill(guest.pid, signal.SIGILL)
+        guest.call("mischief")
 
 
 def test_an_exported_project_asks_qemu_for_its_extensions(built, tmp_path):
