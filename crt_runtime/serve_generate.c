@@ -1,13 +1,15 @@
 /* The GENERATE request: the token loop. generation/token_loop.py is the other end.
  *
  * The host has written the rows of the first step, and picked those that end a sequence. Each step
- * runs the model, draws a token for every pick, sends them, and makes them the next step's rows. */
+ * runs the model, draws a token for every pick, sends them, and makes them the next step's rows.
+ * PROFILE_STEP is one such step with a trace, for generation/profiling_loop.py. */
 #include <stddef.h>
 
 #include "tq_board.h"
 #include "tq_protocol.h"
 #include "tq_runtime.h"
 #include "tq_sampler.h"
+#include "tq_trace.h"
 
 #define MAX_PICKS 1022
 #define MAX_VOCAB_SIZE (1u << 23)
@@ -28,7 +30,16 @@ struct request {
   struct tq_sampling sampling;
 };
 
-/* What is too long for a frame lies in the monitor region, which holds no trace meanwhile. */
+struct profile_request {
+  struct request step;
+  uint32_t flags;
+  uint32_t trace_words;
+};
+
+/* Hears of the end of each kernel, of the sampling, and of the step. Null unless profiling. */
+typedef void (*observer)(uint32_t call);
+
+/* What is too long for a frame lies in the monitor region, after the room for a trace, if any. */
 struct lists {
   const uint64_t *seeds;   /* [pick_count] */
   const uint64_t *end_ids; /* [end_id_count] */
@@ -43,8 +54,8 @@ struct report {
 };
 _Static_assert(sizeof(struct report) <= TQ_MAX_PAYLOAD, "a step's tokens must fit in one frame");
 
-static struct lists lists_of(const struct request *request) {
-  uint64_t *words = tq_monitor()->trace;
+static struct lists lists_of(const struct request *request, uint64_t trace_words) {
+  uint64_t *words = tq_monitor()->trace + trace_words;
   return (struct lists){
       .seeds = words,
       .end_ids = words + request->pick_count,
@@ -63,19 +74,19 @@ static bool in_io(uint64_t offset, uint64_t words) {
   return offset % 4 == 0 && offset <= size && words <= (size - offset) / 4;
 }
 
-static bool is_sound(const struct request *r) {
+static bool is_sound(const struct request *r, uint64_t trace_words) {
   uint64_t picks = r->pick_count;
-  uint64_t list_words = picks + r->end_id_count + picks * lists_of(r).seen_words;
+  uint64_t list_words = picks + r->end_id_count + picks * lists_of(r, 0).seen_words;
   return r->rows >= 1 && picks <= r->rows && picks <= MAX_PICKS && r->vocab_size >= 1 &&
          r->vocab_size < MAX_VOCAB_SIZE && takes(r->body, r->rows) && takes(r->head, picks) &&
          in_io(r->token_ids, r->rows) && in_io(r->positions, r->rows) &&
          in_io(r->sequences, r->rows) && in_io(r->picks, picks) &&
          in_io(r->logits, picks * r->vocab_size) &&
-         sizeof(struct tq_monitor) + 8 * list_words <= tq_config.monitor.size;
+         trace_words + list_words <= tq_trace_capacity();
 }
 
-static void run(struct entry_pair pair, uint32_t rows) {
-  tq_run_entry(rows == 1 ? pair.one : pair.many, rows, NULL);
+static void run(struct entry_pair pair, uint32_t rows, observer after) {
+  tq_run_entry(rows == 1 ? pair.one : pair.many, rows, after);
 }
 
 static uint32_t *tensor(uint64_t offset) { return (uint32_t *)(tq_arenas.io + offset); }
@@ -102,12 +113,11 @@ static uint32_t advance(const struct request *request, const struct lists *lists
 }
 
 /* Returns whether a sequence has ended. */
-static bool step(const struct request *request, uint32_t rows) {
+static bool step(const struct request *request, struct lists lists, uint32_t rows, observer after) {
   static struct report report;
-  const struct lists lists = lists_of(request);
   uint32_t picks = request->pick_count;
-  run(request->body, rows);
-  if (picks) run(request->head, picks);
+  run(request->body, rows, after);
+  if (picks) run(request->head, picks, after);
 
   bool ended = false;
   uint64_t start = tq_board_ticks();
@@ -116,21 +126,38 @@ static bool step(const struct request *request, uint32_t rows) {
     for (uint32_t i = 0; i < request->end_id_count; i++) ended |= token == lists.end_ids[i];
   }
   report.sampling_ticks = tq_board_ticks() - start;
+  if (after) after(TQ_NO_CALL);
   tq_send(TQ_FRAME_TOKENS, &report, (uint16_t)(offsetof(struct report, tokens) + 4 * picks));
+  if (after) after(TQ_NO_CALL);
   return ended;
 }
 
 void tq_serve_generate(const struct tq_frame *frame) {
   struct request request;
   if (!tq_unpack(frame, &request, sizeof request)) return;
-  if (!is_sound(&request)) {
+  if (!is_sound(&request, 0)) {
     tq_refuse(TQ_REFUSED_ARGUMENTS);
     return;
   }
+  const struct lists lists = lists_of(&request, 0);
   /* The first step always runs, because the host counts its rows as cached from the start. */
-  bool ended = step(&request, request.rows) || request.pick_count == 0;
+  bool ended = step(&request, lists, request.rows, NULL) || request.pick_count == 0;
   for (uint64_t done = 1; done < request.steps && !ended && !tq_cancel_requested(); done++) {
-    ended = step(&request, request.pick_count);
+    ended = step(&request, lists, request.pick_count, NULL);
   }
   tq_send(TQ_FRAME_DONE, NULL, 0);
+}
+
+void tq_serve_profile_step(const struct tq_frame *frame) {
+  struct profile_request request;
+  if (!tq_unpack(frame, &request, sizeof request)) return;
+  if (request.flags > TQ_TRACE_ALL || request.trace_words < tq_trace_width() ||
+      !is_sound(&request.step, request.trace_words)) {
+    tq_refuse(TQ_REFUSED_ARGUMENTS);
+    return;
+  }
+  const struct lists lists = lists_of(&request.step, request.trace_words);
+  tq_trace_begin(request.flags, request.trace_words);
+  step(&request.step, lists, request.step.rows, tq_trace_call);
+  tq_trace_end();
 }

@@ -15,6 +15,9 @@ int tq_main(void) {
       case TQ_FRAME_GENERATE:
         tq_serve_generate(&frame);
         break;
+      case TQ_FRAME_PROFILE_STEP:
+        tq_serve_profile_step(&frame);
+        break;
       case TQ_FRAME_CANCEL: /* it crossed the end of its request on the line */
         break;
       default:

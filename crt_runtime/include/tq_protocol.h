@@ -13,6 +13,7 @@ enum tq_frame_kind {
   TQ_FRAME_RESUME = 0x02,
   TQ_FRAME_CANCEL = 0x03,
   TQ_FRAME_GENERATE = 0x04,
+  TQ_FRAME_PROFILE_STEP = 0x05,
   /* From the guest. */
   TQ_FRAME_READY = 0x81,
   TQ_FRAME_DONE = 0x82,
@@ -49,5 +50,6 @@ bool tq_cancel_requested(void);
 /* The requests. Each ends its answer with DONE or REFUSED. */
 void tq_serve_call(const struct tq_frame *frame);
 void tq_serve_generate(const struct tq_frame *frame);
+void tq_serve_profile_step(const struct tq_frame *frame);
 
 #endif

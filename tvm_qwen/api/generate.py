@@ -12,9 +12,17 @@ from tvm_qwen.generation.answer import Completion, Token
 from tvm_qwen.generation.chat import Chat
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, PromptLike, in_order
 from tvm_qwen.generation.sampling import Sampling
+from tvm_qwen.measure.generation_profile import GenerationProfile
 from tvm_qwen.package.package import Package
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
+
+
+class Completions(list[Completion]):
+    """The answers, in the prompts' order."""
+
+    # Of the whole request, with `profile` or `count_instructions`.
+    profile: GenerationProfile | None = None
 
 
 def generate(
@@ -24,12 +32,14 @@ def generate(
     *,
     on_token: Callable[[Token], None] = lambda token: None,
     on_completion: Callable[[Completion], None] = lambda completion: None,
+    profile: bool = False,
+    count_instructions: bool = False,
     qemu: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
     **flags: Unpack[CompileFlags],
-) -> list[Completion]:
+) -> Completions:
     """Continues each prompt, text or ids, as it is: with no chat template.
 
     `on_token` sees the tokens of all answers as they come. `on_completion` sees the answers in the
@@ -42,14 +52,24 @@ def generate(
             yield token
 
     progress = _NotingOnce(progress)
-    package, completions = _language_package(source, progress, flags), []
+    package, completions = _language_package(source, progress, flags), Completions()
     with (
-        Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine,
+        Engine(
+            package,
+            qemu=qemu,
+            timeout=timeout,
+            verbose=verbose,
+            profile=profile,
+            count_instructions=count_instructions,
+            progress=progress,
+        ) as engine,
         contextlib.closing(engine.stream(prompts, sampling)) as tokens,
     ):
         for completion in in_order(watched(tokens)):
             on_completion(completion)
             completions.append(completion)
+    if profile or count_instructions:
+        completions.profile = GenerationProfile(tuple(engine.steps))
     return completions
 
 

@@ -5,7 +5,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import tvm_qwen
-from tvm_qwen.cli import flags
+from tvm_qwen.cli import flags, profile
 from tvm_qwen.cli.console import Console
 from tvm_qwen.generation.answer import Completion, Token
 from tvm_qwen.generation.prompts import Prompt, read_prompts
@@ -23,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompt-ids", type=_ids, metavar="1,2,3", help="needs no tokenizer")
     add("--prompts", metavar="FILE.jsonl", help='{"prompt": "..."} or {"prompt_ids": [...]} a line')
     add_sampling_flags(parser, DEFAULT_MAX_NEW_TOKENS)
+    profile.add_arguments(parser, "none")
     flags.add_boot_flags(parser)
     flags.add_compile_flags(parser)
 
@@ -54,20 +55,36 @@ def execute(args: Namespace, console: Console) -> int:
         prompts = [Prompt(args.prompt, "--prompt")]
     else:
         prompts = [Prompt(args.prompt_ids, "--prompt-ids")]
-    printer = _Printer(console, len(prompts), as_json=args.json, batch=args.prompts is not None)
+    profiling = profile.is_wanted(args, args.source, args.prompts)
+    batch = args.prompts is not None
+    printer = _Printer(console, len(prompts), as_json=args.json, batch=batch)
+    # A lone answer and its profile make one JSON object. That of a batch follows its answers.
+    joined = profiling and args.json and not batch
     try:
-        tvm_qwen.generate(
+        completions = tvm_qwen.generate(
             args.source,
             prompts,
             sampling(args),
             on_token=printer.token,
-            on_completion=printer.completion,
+            on_completion=(lambda completion: None) if joined else printer.completion,
+            profile=profiling,
+            count_instructions=args.count_instructions,
             progress=console,
             **flags.boot_flags(args),
             **flags.compile_flags(args),
         )
     finally:
         printer.end_line()
+    if completions.profile is None:
+        return 0
+    if not args.json:
+        profile.show_phases(completions.profile, console)
+    trace = profile.write_trace(completions.profile, args, console)
+    fields = {"profile": completions.profile.to_json(), "trace": trace}
+    if joined:
+        printer.completion(completions[0], **fields)
+    elif args.json:
+        console.json(fields)
     return 0
 
 
@@ -118,10 +135,10 @@ class _Printer:
         self._mid_line = True
         self._console.print(text, end="")
 
-    def completion(self, completion: Completion) -> None:
+    def completion(self, completion: Completion, **fields: object) -> None:
         self._printed += 1
         if self._as_json:
-            self._console.json(dataclasses.asdict(completion))
+            self._console.json(dataclasses.asdict(completion) | fields)
             if why := why_empty(completion):
                 self._console.note(f"Prompt {self._printed}: {why}" if self._batch else why)
             return

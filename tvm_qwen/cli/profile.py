@@ -1,44 +1,49 @@
-"""The part of `tvm-qwen run` that profiles."""
+"""The part of `tvm-qwen run` and `tvm-qwen generate` that profiles."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_qwen.api.run import RunResult
 from tvm_qwen.cli.console import Console
+from tvm_qwen.measure.generation_profile import GenerationProfile
 from tvm_qwen.measure.profile import Line, Profile
 from tvm_qwen.system.errors import InputError, TvmQwenError
-from tvm_qwen.system.text import duration_text
+from tvm_qwen.system.text import counted, duration_text
 from tvm_qwen.system.whole_file import check_writable, write_whole
 
 _MODULES_SHOWN = 2
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser, default_trace: str) -> None:
     add = parser.add_argument_group("profiling").add_argument
-    add("--profile", action="store_true", help="time each kernel and layer, and write a trace")
-    add("--trace", metavar="FILE", help="for Perfetto (default: PACKAGE.trace.json, beside it)")
+    add("--profile", action="store_true", help="time each kernel and layer")
+    add("--trace", metavar="FILE", help=f"for Perfetto (default: {default_trace})")
     add("--count-instructions", action="store_true", help="profile instructions instead of time")
 
 
-def is_wanted(args: Namespace) -> bool:
+def is_wanted(args: Namespace, source: str, *files: str | None) -> bool:
     """Also refuses, before the run, a trace that could not be written after it."""
     if args.trace:
         trace = Path(args.trace)
         check_writable(trace)
-        own = {Path(name).resolve() for name in (args.inputs, args.outputs) if name}
-        in_package = trace.exists() and trace.resolve().is_relative_to(Path(args.package).resolve())
+        own = {Path(name).resolve() for name in files if name}
+        in_package = trace.exists() and trace.resolve().is_relative_to(Path(source).resolve())
         if in_package or trace.resolve() in own:
             raise InputError(f"--trace {trace} would replace a file of this run; choose another")
     return bool(args.profile or args.trace or args.count_instructions)
 
 
-def write_trace(result: RunResult, args: Namespace, console: Console) -> str | None:
-    folder = result.package.path.resolve()
-    path = Path(args.trace or folder.with_name(f"{folder.name}.trace.json"))
+def write_trace(
+    profile: Profile | GenerationProfile,
+    args: Namespace,
+    console: Console,
+    default: Path | None = None,
+) -> str | None:
+    if (path := Path(args.trace) if args.trace else default) is None:
+        return None
     try:
-        write_whole(path, json.dumps(result.profile.trace()))
+        write_whole(path, json.dumps(profile.trace()))
     except TvmQwenError as error:
         if args.trace:
             raise
@@ -48,13 +53,21 @@ def write_trace(result: RunResult, args: Namespace, console: Console) -> str | N
     return str(path)
 
 
+def show_phases(profile: GenerationProfile, console: Console) -> None:
+    for name, phase in profile.phases.items():
+        console.print(
+            f"\n{name}: {counted(phase.tokens, 'token')} in {counted(phase.steps, 'step')}"
+        )
+        show(phase.profile, console)
+
+
 def show(profile: Profile, console: Console) -> None:
     total, counts = profile.total, profile.counts_instructions
     # While it counts, QEMU runs the harts in turn, so none of them is really idle.
     costs = ["instructions", "per MAC"] if counts else ["time", "ns/MAC", "idle by hart"]
 
     def cells(line: Line) -> Sequence[object]:
-        per_mac = "-" if line.ns_per_mac is None else f"{line.ns_per_mac:.2f}"
+        per_mac = "-" if line.ns_per_mac is None else f"{line.ns_per_mac:.{3 if counts else 2}f}"
         cost = [f"{round(line.seconds * 1e9):,}", per_mac]
         if not counts:
             idle = " ".join(f"{share:4.0%}" for share in line.idle)

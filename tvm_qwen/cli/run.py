@@ -23,12 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--print-time", action="store_true", help="how long the model took, by the guest's clock")
     add("--repeat", type=flags.integer(1), default=1, metavar="N", help="runs in one boot")
     add("--gdb", type=flags.integer(1, 65535), metavar="PORT", help="wait for a debugger there")
-    profile.add_arguments(parser)
+    profile.add_arguments(parser, "PACKAGE.trace.json, beside it")
     flags.add_boot_flags(parser)
 
 
 def execute(args: Namespace, console: Console) -> int:
-    profiling = profile.is_wanted(args)
+    profiling = profile.is_wanted(args, args.package, args.inputs, args.outputs)
     result = tvm_qwen.run(
         args.package,
         args.inputs,
@@ -41,7 +41,9 @@ def execute(args: Namespace, console: Console) -> int:
         progress=console,
         **flags.boot_flags(args),
     )
-    trace = profile.write_trace(result, args, console) if profiling else None
+    folder = result.package.path.resolve()
+    beside = folder.with_name(f"{folder.name}.trace.json")
+    trace = profile.write_trace(result.profile, args, console, beside) if profiling else None
     if args.json:
         extra = {"profile": result.profile.to_json(), "trace": trace} if profiling else {}
         console.json(_as_json(result, args.print_top) | extra)

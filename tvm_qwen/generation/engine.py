@@ -7,6 +7,7 @@ from typing import Self
 
 from tvm_qwen.generation.answer import Answer, Completion, Token
 from tvm_qwen.generation.block_pool import BlockPool
+from tvm_qwen.generation.profiling_loop import ProfiledStep, ProfilingLoop, check_profiling
 from tvm_qwen.generation.prompts import Prompt
 from tvm_qwen.generation.sampling import SamplerSettings, Sampling, note_not_applied
 from tvm_qwen.generation.scheduler import Plan, Scheduler
@@ -26,7 +27,8 @@ _READING = "Reading the prompt"
 class Engine:
     """A package, booted once on first use, whose cache lasts until the `with` block ends.
 
-    `timeout` bounds the boot and each pass through the model, in seconds.
+    `timeout` bounds the boot and each pass through the model, in seconds. With `profile` or
+    `count_instructions`, `steps` gains what each pass cost.
     """
 
     def __init__(
@@ -36,12 +38,24 @@ class Engine:
         qemu: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         verbose: bool = False,
+        profile: bool = False,
+        count_instructions: bool = False,
         progress: Progress = SILENT,
     ) -> None:
         self.package = package
         self.model = LanguageModel.of(package)
         self.tokenizer = Tokenizer.of(package)
-        self._guest = Guest(package, qemu=qemu, timeout=timeout, verbose=verbose)
+        self.steps: list[ProfiledStep] = []
+        self._profiling = profile or count_instructions
+        if self._profiling:
+            check_profiling(package)
+        self._guest = Guest(
+            package,
+            qemu=qemu,
+            timeout=timeout,
+            verbose=verbose,
+            count_instructions=count_instructions,
+        )
         self._timeout, self._watcher = timeout, _Watcher(progress)
         self._cleanup = contextlib.ExitStack()
         self._loop: TokenLoop | None = None
@@ -121,7 +135,10 @@ class Engine:
     def _booted(self) -> TokenLoop:
         if self._loop is None:
             guest = self._cleanup.enter_context(self._guest)
-            self._loop = TokenLoop(guest, self.model, self._timeout)
+            if self._profiling:
+                self._loop = ProfilingLoop(guest, self.model, self._timeout, self.steps)
+            else:
+                self._loop = TokenLoop(guest, self.model, self._timeout)
         return self._loop
 
     def _run(

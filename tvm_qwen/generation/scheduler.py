@@ -15,6 +15,7 @@ class Sequence:
     limit: int
     # How much of the prompt was found in the cache, once it has been admitted.
     cached: int | None = None
+    drawn: int = 0
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Plan:
     # The rows that end a sequence, and so get a token drawn.
     picks: list[int] = field(default_factory=list)
     steps: int = 1
+    # Every row is a token that has just been drawn.
+    is_decoding: bool = False
 
     @property
     def picked(self) -> list[Sequence]:
@@ -66,9 +69,11 @@ class Scheduler:
         while len(plan.token_ids) < self._chunk_rows and (admitted := self._admit()):
             self._add_rows(plan, admitted)
 
-        all_decoding = len(plan.picks) == len(plan.running)
+        one_row_each = len(plan.token_ids) == len(plan.picks)
+        plan.is_decoding = one_row_each and all(sequence.drawn for sequence in plan.running)
+        all_picked = len(plan.picks) == len(plan.running)
         wants_rows = self._has_vacancy() and len(plan.token_ids) == self._chunk_rows
-        if all_decoding and not wants_rows:
+        if all_picked and not wants_rows:
             plan.steps = min(map(self._steps_left, self._running))
         return plan
 
@@ -77,6 +82,7 @@ class Scheduler:
         allocation = self._running[sequence]
         self._pool.fill(allocation, sequence.tokens[allocation.filled :])
         sequence.tokens.append(token)
+        sequence.drawn += 1
 
     def finish(self, sequence: Sequence) -> None:
         self._pool.release(self._running.pop(sequence))

@@ -11,6 +11,7 @@ from tvm_qwen.generation.scheduler import Plan
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.protocol import MAX_PAYLOAD, MONITOR, Frame, Kind, ProtocolError
+from tvm_qwen.runner.step_inputs import write_step
 from tvm_qwen.system.progress import Progress
 
 _TENSORS = ("token_ids", "positions", "sequences", "picks", "logits")
@@ -19,6 +20,9 @@ _ENTRIES = ("prefill", "decode", "prefill_head", "decode_head")
 _REQUEST = struct.Struct("<5Q 4I 4I Q ffIf")
 _MAX_PICKS = (MAX_PAYLOAD - 8) // 4
 
+# The tokens of a step, and the seconds spent drawing them.
+Step = tuple[list[int], float]
+
 
 class TokenLoop:
     """Starts plans in the guest and receives their tokens. The guest does not wait for the host."""
@@ -26,53 +30,31 @@ class TokenLoop:
     def __init__(self, guest: Guest, model: LanguageModel, timeout: float | None) -> None:
         self._guest, self._model, self._timeout = guest, model, timeout
         self._monitor = guest.package.memory_map.monitor
+        self._monitor_words = (self._monitor.size - MONITOR.size) // 8
         self._end_ids = list(model.defaults["end_ids"])
         self._picks = 0
         self._busy = self._cancelled = False
 
-    def max_batch(self, settings: SamplerSettings) -> int:
+    def max_batch(self, settings: SamplerSettings, reserved_words: int = 0) -> int:
         """The package's limit, unless the sequences' lists would not fit in the monitor region."""
-        words = (self._monitor.size - MONITOR.size) // 8 - len(self._end_ids)
+        words = self._monitor_words - reserved_words - len(self._end_ids)
         fitting = words // (1 + self._seen_words(settings))
         return max(1, min(self._model.max_batch, self._model.chunk_rows, _MAX_PICKS, fitting))
 
     def start(self, plan: Plan, settings: SamplerSettings, seeds: Sequence[int]) -> None:
         """Begins a plan, with a seed for each pick. The one before must have been drained."""
-        guest, tensors = self._guest, self._model.tensors
-        table = np.zeros(tensors["block_table"].shape, np.int32)
-        for row, blocks in zip(table, plan.block_table, strict=False):
-            row[: len(blocks)] = blocks
-        guest.write(tensors["block_table"], table)
-        guest.write(tensors["token_ids"], plan.token_ids)
-        guest.write(tensors["positions"], plan.positions)
-        guest.write(tensors["sequences"], plan.owners)
-        if plan.picks:
-            guest.write(tensors["picks"], plan.picks)
-            lists = np.array([*seeds, *self._end_ids], "<u8").tobytes() + self._seen(plan, settings)
-            guest.link.write(self._monitor.address + MONITOR.size, memoryview(lists))
-
-        self._picks = len(plan.picks)
-        request = _REQUEST.pack(
-            *(tensors[name].offset for name in _TENSORS),
-            *map(guest.entry_index, _ENTRIES),
-            *(self._model.vocab_size, len(plan.token_ids), self._picks, len(self._end_ids)),
-            plan.steps,
-            *astuple(settings),
-        )
-        guest.request(Frame(Kind.GENERATE, request))
+        request = self._prepare(plan, settings, self._lists(plan, settings, seeds))
+        self._guest.request(Frame(Kind.GENERATE, request))
         self._busy, self._cancelled = True, False
 
-    def receive(self, watcher: Progress) -> tuple[list[int], float] | None:
-        """The next step's tokens and the seconds spent drawing them, or None after the last."""
+    def receive(self, watcher: Progress) -> Step | None:
+        """The next step, or None after the last."""
         self._guest.link.allow(self._timeout)
         frame = self._guest.link.receive(Kind.TOKENS, Kind.DONE, progress=watcher)
         if frame.kind == Kind.DONE:
             self._busy = False
             return None
-        ticks, *tokens = frame.unpack(struct.Struct(f"<Q{self._picks}I"))
-        if max(tokens, default=0) >= self._model.vocab_size:
-            raise ProtocolError(f"token {max(tokens)} is outside the vocabulary")
-        return tokens, ticks / self._guest.package.board.timebase_hz
+        return self._unpack(frame)
 
     def cancel(self) -> None:
         """Asks the guest to stop after the step under way, and does not wait for that."""
@@ -85,6 +67,40 @@ class TokenLoop:
         self.cancel()
         while self._busy:
             self.receive(watcher)
+
+    def _prepare(
+        self, plan: Plan, settings: SamplerSettings, lists: bytes, trace_words: int = 0
+    ) -> bytes:
+        """Writes what the first step reads into the guest's memory, and returns the request."""
+        guest, model, self._picks = self._guest, self._model, len(plan.picks)
+        write_step(
+            guest,
+            model,
+            token_ids=plan.token_ids,
+            positions=plan.positions,
+            sequences=plan.owners,
+            picks=plan.picks,
+            blocks=enumerate(plan.block_table),
+        )
+        if plan.picks:
+            address = self._monitor.address + MONITOR.size + 8 * trace_words
+            guest.link.write(address, memoryview(lists))
+        return _REQUEST.pack(
+            *(model.tensors[name].offset for name in _TENSORS),
+            *map(guest.entry_index, _ENTRIES),
+            *(model.vocab_size, len(plan.token_ids), self._picks, len(self._end_ids)),
+            plan.steps,
+            *astuple(settings),
+        )
+
+    def _unpack(self, frame: Frame) -> Step:
+        ticks, *tokens = frame.unpack(struct.Struct(f"<Q{self._picks}I"))
+        if max(tokens, default=0) >= self._model.vocab_size:
+            raise ProtocolError(f"token {max(tokens)} is outside the vocabulary")
+        return tokens, ticks / self._guest.package.board.timebase_hz
+
+    def _lists(self, plan: Plan, settings: SamplerSettings, seeds: Sequence[int]) -> bytes:
+        return np.array([*seeds, *self._end_ids], "<u8").tobytes() + self._seen(plan, settings)
 
     def _seen_words(self, settings: SamplerSettings) -> int:
         return 0 if settings.repetition_penalty == 1 else -(-self._model.vocab_size // 64)

@@ -81,7 +81,7 @@ class Guest:
             raise InputError(f"--timeout {timeout}: give a number of seconds above 0")
         self.package, self.timeout = package, timeout
         self._qemu, self._gdb, self._verbose = qemu, gdb, verbose
-        self._count_instructions, self._progress = count_instructions, progress
+        self.counts_instructions, self._progress = count_instructions, progress
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -91,7 +91,7 @@ class Guest:
                 qemu=self._qemu,
                 timeout=self.timeout,
                 gdb=self._gdb,
-                count_instructions=self._count_instructions,
+                count_instructions=self.counts_instructions,
             )
             if self._verbose:
                 print(one_line(shlex.join(self._machine.command)), file=sys.stderr)
@@ -141,7 +141,7 @@ class Guest:
         flags = (
             CallFlag.PROFILE * profile
             | CallFlag.STEP * (after_call is not None)
-            | CallFlag.COUNT_INSTRUCTIONS * self._count_instructions
+            | CallFlag.COUNT_INSTRUCTIONS * self.counts_instructions
         )
         request = Frame(Kind.CALL, CALL_REQUEST.pack(self.entry_index(entry_name), flags, rows))
         with self.link.to_the_end():
@@ -161,9 +161,19 @@ class Guest:
         """An entry's place in the image's `tq_entries`."""
         return [entry.name for entry in self.package.program.entries].index(entry_name)
 
+    def read_trace(self, words: int) -> list[CallTiming]:
+        """The calls that a PAUSED or DONE frame has announced."""
+        monitor, width = self.package.memory_map.monitor, 2 + self.package.harts
+        if words % width or MONITOR.size + 8 * words > monitor.size:
+            raise ProtocolError(f"a trace cannot have {words} words")
+        ticks = np.empty((words // width, width), np.uint64)
+        self.link.read(monitor.address + MONITOR.size, _bytes_of(ticks))
+        rows = (ticks / self._clock_hz).tolist()
+        return [CallTiming(start, end, tuple(busy)) for start, end, *busy in rows]
+
     @property
     def _clock_hz(self) -> int:
-        counting = self._count_instructions
+        counting = self.counts_instructions
         return _INSTRUCTIONS_PER_SECOND if counting else self.package.board.timebase_hz
 
     def _await_boot(self) -> None:
@@ -184,7 +194,7 @@ class Guest:
         while True:
             frame = self.link.receive(Kind.PAUSED, Kind.DONE, progress=watcher)
             elapsed, call, trace_words = frame.unpack(CALL_REPORT)
-            timings += self._read_trace(trace_words)
+            timings += self.read_trace(trace_words)
             if frame.kind == Kind.DONE:
                 break
             if call >= len(entry.calls):
@@ -194,17 +204,8 @@ class Guest:
                     after_call(call)
             self.link.send(Frame(Kind.RESUME))
         progress.finish()
-        instructions = elapsed if self._count_instructions else None
+        instructions = elapsed if self.counts_instructions else None
         return CallResult(elapsed / self._clock_hz, instructions, tuple(timings))
-
-    def _read_trace(self, words: int) -> list[CallTiming]:
-        monitor, width = self.package.memory_map.monitor, 2 + self.package.harts
-        if words % width or MONITOR.size + 8 * words > monitor.size:
-            raise ProtocolError(f"a trace cannot have {words} words")
-        ticks = np.empty((words // width, width), np.uint64)
-        self.link.read(monitor.address + MONITOR.size, _bytes_of(ticks))
-        rows = (ticks / self._clock_hz).tolist()
-        return [CallTiming(start, end, tuple(busy)) for start, end, *busy in rows]
 
     def _print_log(self) -> None:
         if log := self._machine.log():

@@ -6,6 +6,7 @@ import numpy as np
 
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.runner.step_inputs import write_step
 from tvm_qwen.system.arrays import Array
 
 
@@ -21,16 +22,19 @@ def logits(
     ids = model.checked_ids(token_ids, "input_ids")
     tensors, step = model.tensors, min(chunk_rows or model.chunk_rows, model.chunk_rows)
 
-    table = np.zeros(tensors["block_table"].shape, np.int32)
-    table[0] = np.arange(table.shape[1])
-    guest.write(tensors["block_table"], table)
+    blocks = range(tensors["block_table"].shape[1])
     for start in range(0, len(ids), step):
         chunk = ids[start : start + step]
         rows = np.arange(len(chunk))
-        guest.write(tensors["token_ids"], chunk)
-        guest.write(tensors["positions"], start + rows)
-        guest.write(tensors["sequences"], np.zeros_like(rows))
-        guest.write(tensors["picks"], rows)
+        write_step(
+            guest,
+            model,
+            token_ids=chunk,
+            positions=start + rows,
+            sequences=np.zeros_like(rows),
+            picks=rows,
+            blocks=[(0, blocks)],
+        )
         entry = "decode" if len(chunk) == 1 else "prefill"
         guest.call(entry, len(chunk))
         guest.call(f"{entry}_head", len(chunk))

@@ -28,6 +28,7 @@ class Kind(enum.IntEnum):
     RESUME = 0x02
     CANCEL = 0x03
     GENERATE = 0x04
+    PROFILE_STEP = 0x05
     READY = 0x81
     DONE = 0x82
     PAUSED = 0x83
@@ -37,7 +38,7 @@ class Kind(enum.IntEnum):
 
 
 class CallFlag(enum.IntFlag):
-    """The options of a CALL."""
+    """The options of a CALL or a PROFILE_STEP."""
 
     PROFILE = 1
     STEP = 2

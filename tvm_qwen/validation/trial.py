@@ -11,6 +11,7 @@ from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import LOGITS, TOKEN_IDS, is_language_model
 from tvm_qwen.runner.forward import RecordingGuest
+from tvm_qwen.runner.step_inputs import write_step
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.validation.sample_inputs import LEAST_TOKENS, sample_tokens
@@ -119,15 +120,16 @@ class TokenTrial:
     def run(self, guest: RecordingGuest, progress: Progress) -> Iterator[Piece]:
         model, tensors = self._model, self._model.tensors
         for part, entry, sequences, rows in self._steps:
-            table = np.zeros(tensors["block_table"].shape, np.int32)
-            for sequence in sequences:
-                table[sequence.slot, : len(sequence.blocks)] = sequence.blocks
             picks = np.arange(len(sequences))[:: 1 if part == LOGITS else -1]
-            guest.write(tensors["block_table"], table)
-            guest.write(tensors["token_ids"], self.inputs[TOKEN_IDS][0, rows])
-            guest.write(tensors["positions"], self._positions[rows])
-            guest.write(tensors["sequences"], [sequence.slot for sequence in sequences])
-            guest.write(tensors["picks"], picks)
+            write_step(
+                guest,
+                model,
+                token_ids=self.inputs[TOKEN_IDS][0, rows],
+                positions=self._positions[rows],
+                sequences=[sequence.slot for sequence in sequences],
+                picks=picks,
+                blocks=[(sequence.slot, sequence.blocks) for sequence in sequences],
+            )
             for name, order in ((entry, np.sort(picks)), (f"{entry}_head", picks)):
                 self.rows = rows.start + order
                 guest.call(name, len(picks))
