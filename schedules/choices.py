@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import WeightFormat
-from tvm_qwen.schedules.tiles.registry import tile_sizes
+from tvm_qwen.schedules.tiles.registry import cheapest_size, is_scalar, tile_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.target import Target
@@ -85,26 +85,16 @@ def attention_tile(
     target: Target, format: WeightFormat, queries_per_key: int, tokens: int
 ) -> tuple[int, int]:
     """The tile of paged attention, whose rows are query heads that share their keys."""
-    if sizes := tile_sizes(target, format):
-        return _cheapest(sizes, queries_per_key, tokens)
+    if size := cheapest_size(target, format, queries_per_key, tokens):
+        return size
     rows = max(n for n in range(1, 6) if queries_per_key % n == 0)
     columns = 16 if rows <= 2 else 8
     return rows, columns // 2 if format.is_float else columns
 
 
-def _cheapest(sizes: Sequence[tuple[int, int]], rows: int, columns: int) -> tuple[int, int]:
-    """By the multiplies and the loads of all the tiles that cover a product."""
-
-    def cost(size: tuple[int, int]) -> int:
-        m, n = size
-        return math.ceil(rows / m) * math.ceil(columns / n) * (m * n + m + n)
-
-    return min(sizes, key=cost)
-
-
 def blocked(shape: MatmulShape, tile_rows: int, tile_columns: int, panel: int) -> MatmulPlan:
     """The default plan around a tile: a block of rows stays in cache as panels pass by."""
-    row_block = max(1, min(shape.rows, _ROW_BLOCK) // tile_rows)
+    row_block = math.ceil(min(shape.rows, _ROW_BLOCK) / tile_rows)
     panels = math.ceil(TASK_MACS / (row_block * tile_rows * panel * shape.depth))
     column_block = min(panels * panel, TASK_MACS // shape.depth) // tile_columns
     return MatmulPlan(tile_rows, tile_columns, panel, row_block, max(1, column_block))
@@ -131,20 +121,20 @@ class Chooser:
         return tile.format is shape.format and (tile.rows, tile.columns) in sizes
 
     def _tile(self, shape: MatmulShape) -> tuple[int, int]:
-        if sizes := tile_sizes(self.target, shape.format):
-            return _cheapest(sizes, shape.rows, shape.columns)
-        return shape.format.default_tile(shape.rows, shape.columns)
+        size = cheapest_size(self.target, shape.format, shape.rows, shape.columns)
+        return size or shape.format.default_tile(shape.rows, shape.columns)
 
     def _around(
         self, shapes: Sequence[MatmulShape], tiles: Sequence[tuple[int, int]], panel: int
     ) -> list[MatmulPlan]:
-        """A tile of one size takes its format's plain product, and pads the rows that it lacks."""
+        """A tile of one size pads the rows that it lacks. Only scalar ones gain by Winograd."""
         is_sized = bool(tile_sizes(self.target, shapes[0].format))
         plans = (
             blocked(shape, rows if is_sized else min(rows, shape.rows), columns, panel)
             for shape, (rows, columns) in zip(shapes, tiles, strict=True)
         )
-        return [plan._replace(winograd=not is_sized) for plan in plans]
+        winograd = is_scalar(self.target, shapes[0].format)
+        return [plan._replace(winograd=winograd) for plan in plans]
 
     def rows(self, shape: RowShape) -> RowPlan:
         return RowPlan(max(1, TASK_ELEMENTS // shape.width))

@@ -51,5 +51,7 @@ def _tile(own: BoardTile, format: WeightFormat) -> Tile:
             f"{shape.prototype} {{\n  {own.function}(sums, lhs, rhs, lines, {shape.panel});\n}}\n"
         )
 
-    size = own.rows, own.columns
-    return Tile(format, call, size=size, function=own.function, file=f"board/{own.file}")
+    size = rows, columns = own.rows, own.columns
+    costs = {size: rows * columns + rows + columns}  # its multiplies and its loads
+    file = f"board/{own.file}"
+    return Tile(format, call, size=size, costs=costs, function=own.function, file=file)

@@ -1,32 +1,68 @@
 """Which tiles a target has. Each module beside this one may list its `TILES`."""
 
 import functools
+import itertools
+import math
 
 from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.registry import collect
 from tvm_qwen.schedules.tiles.board import board_tiles
 from tvm_qwen.schedules.tiles.portable import portable
-from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
 from tvm_qwen.target.target import Target
+
+# What is tried of a tile that names no sizes of its own.
+_SCALAR_ROWS = (1, 2, 3, 4, 5, 6, 8)
+_SCALAR_COLUMNS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
 
 
 @functools.cache
 def _built_in() -> list[Tile]:
     """A tile that needs more of the target makes more of it, and so comes first."""
-    return sorted(collect("tvm_qwen.schedules.tiles", "TILES"), key=lambda tile: -len(tile.needs))
+    tiles = collect("tvm_qwen.schedules.tiles", "TILES")
+    return sorted(tiles, key=lambda tile: (tile.vlen is None, -len(tile.needs)))
 
 
 def tiles_for(target: Target, format: WeightFormat) -> list[Tile]:
     """Best first. A board's own tiles leave room for no others."""
     own = [tile for tile in board_tiles(target) if tile.format is format]
     has = {target.isa, *target.features}
-    usable = [tile for tile in _built_in() if tile.format is format and tile.needs <= has]
+    usable = [
+        tile
+        for tile in _built_in()
+        if tile.format is format and tile.needs <= has and tile.vlen in (None, target.vlen)
+    ]
     return own or [*usable, portable(format)]
 
 
-def tile_sizes(target: Target, format: WeightFormat) -> list[tuple[int, int]]:
+def tile_sizes(target: Target, format: WeightFormat) -> list[Size]:
     """The sizes that plans must choose from, or none if they are free."""
     return [tile.size for tile in tiles_for(target, format) if tile.size]
+
+
+def is_scalar(target: Target, format: WeightFormat) -> bool:
+    """Whether the format is left to the built-in scalar tiles."""
+    return not any(tile.size or tile.vlen for tile in tiles_for(target, format))
+
+
+def cheapest_size(target: Target, format: WeightFormat, rows: int, columns: int) -> Size | None:
+    """What covers a product at the least cost, padding included. None for scalar tiles."""
+    tiles = tiles_for(target, format)
+    rivals = tiles if tiles[0].size else tiles[:1]
+    totals = {
+        (m, n): math.ceil(rows / m) * math.ceil(columns / n) * cost
+        for tile in rivals
+        for (m, n), cost in tile.costs.items()
+    }
+    return min(totals, key=totals.__getitem__, default=None)
+
+
+def search_sizes(target: Target, format: WeightFormat) -> list[Size]:
+    """The sizes that are worth a tuner's time. A panel is any multiple of their columns."""
+    if named := {size for tile in tiles_for(target, format) for size in tile.costs}:
+        return sorted(named)
+    sizes = itertools.product(_SCALAR_ROWS, _SCALAR_COLUMNS)
+    return [(m, n) for m, n in sizes if is_fast(target, TileShape(format, m, n, n))]
 
 
 def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:

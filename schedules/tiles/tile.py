@@ -3,11 +3,14 @@
 A kernel names only a `TileShape`. Which `Tile` stands behind that name is up to the target.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tvm_qwen.schedules.formats.format import WeightFormat
+
+# Rows and columns.
+Size = tuple[int, int]
 
 _C_TYPES = {"float32": "float", "int32": "int32_t", "uint64": "uint64_t"}
 
@@ -41,8 +44,13 @@ class Tile:
     language: Literal["c", "assembly"] = "c"
     # What the target must have: its instruction set, and any features.
     needs: frozenset[str] = frozenset()
-    # Rows and columns. None is any; a tile that has a size makes every plan take it.
-    size: tuple[int, int] | None = None
+    # The one vector length that it is written for. None is scalar code.
+    vlen: int | None = None
+    # None is any; a tile that has a size makes every plan take it.
+    size: Size | None = None
+    # The sizes that it is made for, each with the relative cost of a call. Without any, a plan
+    # takes the format's `default_tile`.
+    costs: Mapping[Size, float] = field(default_factory=dict)
     # Whether a shape that `source` takes is also one that is worth tuning for.
     suits: Callable[[TileShape], bool] = lambda shape: True
     # For a board's own tile, which `source` only calls: its function, and its file in a package.

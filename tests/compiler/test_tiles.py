@@ -40,6 +40,7 @@ def test_one_product_in_every_way(numerics):
         {"matmul_tile": (3, 6), "harts": 3},
         {"matmul_tile": (1, 2) if numerics == "int8" else (1, 1), "harts": 4},
         {"target": "host", "harts": 3},
+        {"vlen": 256, "harts": 2},
     ]
     if numerics in ("fixed", "int8"):  # the float modes have only portable tiles
         ways += [

@@ -37,7 +37,8 @@ class Recorded(Chooser):
         self._asked: set[tuple[Any, ...]] = set()
 
     def applies(self, record: Record) -> bool:
-        return record.isa == self.target.isa and all(map(self.allows, record.shapes, record.plans))
+        is_for_target = record.isa == self.target.isa and self.target.vlen is None
+        return is_for_target and all(map(self.allows, record.shapes, record.plans))
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         return self._plans(tuple(shapes)) or super().matmuls(shapes)

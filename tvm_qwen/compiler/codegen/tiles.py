@@ -65,7 +65,7 @@ def tile_sources(calls: CallList, target: Target) -> dict[str, str]:
     sources = {name: "\n".join(parts) for name, parts in files.items()}
     sources["tiles.h"] = _HEADER.format("".join(f"{each};\n" for each in prototypes))
     if own:
-        sources["tile_checks.c"] = _checks(list(own.values()))
+        sources["tile_checks.c"] = tile_checks(list(own.values()))
     return sources
 
 
@@ -89,7 +89,9 @@ def _file(tile: Tile, target: Target) -> str:
     return "tiles.c" if tile.language == "c" else f"tiles_{target.isa}.S"
 
 
-def _checks(own: Sequence[tuple[Tile, TileShape]]) -> str:
+def tile_checks(own: Sequence[tuple[Tile, TileShape]]) -> str:
+    """C that holds each tile's `function` to its format's plain loops, at boot."""
+
     def returned(expression: str) -> str:
         return textwrap.fill(
             f"return {expression};", 100, initial_indent="  ", subsequent_indent=" " * 9

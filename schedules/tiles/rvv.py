@@ -1,0 +1,207 @@
+"""Tiles for processors with RVV 1.0. They keep to Zve64d, and to loads of unit stride."""
+
+from abc import abstractmethod
+
+from tvm_qwen.schedules.formats.fixed import FIXED
+from tvm_qwen.schedules.formats.floats import FMA_BLOCK, FUSED, SEQUENTIAL
+from tvm_qwen.schedules.formats.int8 import BIAS, GROUP, INT8, WEIGHT_LINES
+from tvm_qwen.schedules.tiles.routine import LINES
+from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BYTES, Family, Pass
+from tvm_qwen.target.board import VLENS
+
+# Elements of K in one round of the innermost loop.
+_UNROLL = 8
+# A widening instruction doubles its group, and a group has at most eight registers.
+_WIDEST_TO_WIDEN = 4
+
+
+class _OuterProducts(Family):
+    """Row i sums in the i-th register group. The last groups hold the right operand."""
+
+    # Registers of sums for one of operands.
+    widening = 1
+
+    @abstractmethod
+    def unpack(self, p: Pass) -> list[list[str]]:
+        """For each element of K in a line of rhs, the instructions that make it ready."""
+
+    @abstractmethod
+    def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
+        """Adds a scalar times the element that is ready to a row's sums."""
+
+    def totals(self, p: Pass) -> list[str]:
+        return [f"v{row * self.widening * p.lmul}" for row in range(len(p.rows))]
+
+    def clear(self, p: Pass) -> None:
+        p.emit(*(f"vmv.v.i {total}, 0" for total in self.totals(p)))
+
+    def move_sums(self, p: Pass, instruction: str) -> None:
+        for row, total in enumerate(self.totals(p)):
+            p.emit(f"{instruction} {total}, {p.sums_address(row)}")
+
+    def round(self, p: Pass, lines: int) -> None:
+        """Each scalar is loaded an element ahead, so that an in-order core need not wait for it."""
+        elements = self.unpack(p) * lines
+        load = "flw" if self.format.is_float else "lw"
+
+        def fetch(row: int, k: int) -> None:
+            if k < len(elements):
+                p.emit(f"{load} {p.scalars[row]}, {p.lhs_offset(row, k)}({p.lhs})")
+
+        for k, instructions in enumerate(elements):
+            p.emit(*instructions)
+            for row in range(len(p.rows)) if k == 0 else ():
+                fetch(row, 0)
+            for row, total in enumerate(self.totals(p)):
+                p.emit(*self.multiply(p, total, p.scalars[row]))
+                fetch(row, k + 1)
+        p.routine.advance(p.lhs, p.lhs_offset(0, len(elements)))
+
+    def sweep(self, p: Pass) -> None:
+        """As many lines of rhs as `count` says."""
+        lines = _UNROLL // len(self.unpack(p))
+        p.emit(f"addi {p.count}, {p.count}, -{lines - 1}")
+        with p.unless(f"blez {p.count}"), p.repeat(p.count, lines):
+            self.round(p, lines)
+        p.emit(f"addi {p.count}, {p.count}, {lines - 1}")
+        with p.unless(f"blez {p.count}"), p.repeat(p.count):
+            self.round(p, 1)
+
+
+def _last(p: Pass, groups: int) -> str:
+    """The register group that lies so many from the end."""
+    return f"v{REGISTERS - groups * p.lmul}"
+
+
+class _Floats(_OuterProducts):
+    overhead = 1.0
+
+    def unpack(self, p: Pass) -> list[list[str]]:
+        return [[f"vle32.v {_last(p, 1)}, ({p.rhs})", p.next_line()]]
+
+
+class _Fused(_Floats):
+    format = FUSED
+
+    def most_rows(self, lmul: int) -> int:
+        return REGISTERS // lmul - 1
+
+    def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
+        return [f"vfmacc.vf {total}, {scalar}, {_last(p, 1)}"]
+
+    def write(self, p: Pass) -> None:
+        p.configure(len(p.columns), p.lmul)
+        p.emit(f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, FMA_BLOCK):
+            p.emit(f"li {p.count}, {FMA_BLOCK}")
+            with p.unless(f"bge {p.left}, {p.count}"):
+                p.emit(f"mv {p.count}, {p.left}")
+            self.clear(p)
+            self.sweep(p)
+            for row, block in enumerate(self.totals(p)):
+                home, total = p.sums_address(row), _last(p, 1)
+                p.emit(f"vle32.v {total}, {home}", f"vfadd.vv {block}, {total}, {block}")
+                p.emit(f"vse32.v {block}, {home}")
+
+
+class _Sequential(_Floats):
+    format = SEQUENTIAL
+
+    def most_rows(self, lmul: int) -> int:
+        return REGISTERS // lmul - 2
+
+    def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
+        product = _last(p, 2)
+        return [
+            f"vfmul.vf {product}, {_last(p, 1)}, {scalar}",
+            f"vfadd.vv {total}, {total}, {product}",
+        ]
+
+    def write(self, p: Pass) -> None:
+        p.configure(len(p.columns), p.lmul)
+        self.move_sums(p, "vle32.v")
+        p.emit(f"mv {p.count}, {LINES}")
+        self.sweep(p)
+        self.move_sums(p, "vse32.v")
+
+
+class _Fixed(_OuterProducts):
+    """A column's pair is loaded as one element of 64 bits, and narrowed to each of its halves."""
+
+    format = FIXED
+    lmuls = (1, 2, _WIDEST_TO_WIDEN)
+    widening, overhead = 2, 1.5
+
+    def most_rows(self, lmul: int) -> int:
+        return (REGISTERS // lmul - 3) // 2
+
+    def unpack(self, p: Pass) -> list[list[str]]:
+        pairs, half = _last(p, 2), _last(p, 3)
+        return [
+            [f"vle64.v {pairs}, ({p.rhs})", p.next_line(), f"vnsrl.wi {half}, {pairs}, 0"],
+            [f"vnsrl.wx {half}, {pairs}, {p.routine.t1}"],
+        ]
+
+    def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
+        return [f"vwmacc.vx {total}, {scalar}, {_last(p, 3)}"]
+
+    def write(self, p: Pass) -> None:
+        p.configure(len(p.columns), p.lmul)
+        self.move_sums(p, "vle64.v")
+        p.emit(f"li {p.routine.t1}, 32", f"mv {p.count}, {LINES}")
+        self.sweep(p)
+        self.move_sums(p, "vse64.v")
+
+
+class _Int8(_OuterProducts):
+    """A group is summed in 32 bits. Each weight is shifted out of its word once, for all rows."""
+
+    format = INT8
+    overhead = 2.25
+
+    def most_rows(self, lmul: int) -> int:
+        return (REGISTERS - max(2 * lmul, 3 * min(lmul, _WIDEST_TO_WIDEN))) // lmul
+
+    def unpack(self, p: Pass) -> list[list[str]]:
+        words, weights = _last(p, 1), _last(p, 2)
+        # Flipping a biased byte's top bit leaves the weight in two's complement.
+        load = [f"vle32.v {words}, ({p.rhs})", p.next_line()]
+        load.append(f"vxor.vx {words}, {words}, {p.routine.t1}")
+        first, *middle = (
+            [f"vsll.vi {weights}, {words}, {up}", f"vsra.vi {weights}, {weights}, 24"]
+            for up in (24, 16, 8)
+        )
+        return [load + first, *middle, [f"vsra.vi {weights}, {words}, 24"]]
+
+    def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
+        return [f"vmacc.vx {total}, {scalar}, {_last(p, 2)}"]
+
+    def write(self, p: Pass) -> None:
+        p.configure(len(p.columns), p.lmul)
+        p.emit(f"li {p.routine.t1}, {BIAS * 0x01010101:#x}", f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, GROUP // INT8.lhs_cell):
+            self.clear(p)
+            lines = _UNROLL * WEIGHT_LINES // GROUP
+            p.emit(f"li {p.count}, {WEIGHT_LINES}")
+            with p.repeat(p.count, lines):
+                self.round(p, lines)
+            self._add_scaled(p)
+            p.emit(p.next_line())
+
+    def _add_scaled(self, p: Pass) -> None:
+        """Adds the group to the sums in memory, in halves if it is too wide to widen."""
+        lmul = min(p.lmul, _WIDEST_TO_WIDEN)
+        wide, scales = (f"v{REGISTERS - groups * lmul}" for groups in (2, 3))
+        for first in range(0, len(p.columns), lmul * p.lanes):
+            if lmul < p.lmul:
+                p.configure(min(len(p.columns) - first, lmul * p.lanes), lmul)
+            p.emit(f"vle32.v {scales}, {p.routine.address(p.rhs, first * WORD_BYTES)}")
+            for row in range(len(p.rows)):
+                home, dots = p.sums_address(row, first), f"v{row * p.lmul + first // p.lanes}"
+                p.emit(f"vle64.v {wide}, {home}", f"vwmacc.vv {wide}, {dots}, {scales}")
+                p.emit(f"vse64.v {wide}, {home}")
+        if lmul < p.lmul:
+            p.configure(len(p.columns), p.lmul)
+
+
+TILES = [family().tile(vlen) for family in (_Fused, _Sequential, _Fixed, _Int8) for vlen in VLENS]
