@@ -5,6 +5,7 @@
 #include "bits.h"
 
 #define TQ_LN2 0.6931471805599453
+#define TQ_LOG2E UINT64_C(0xb8aa3b295c) /* with 39 bits after the point */
 #define TQ_128 0x43000000u /* the bits of 128.0f, where e^x and e^-x have both left float's range */
 
 /* The number fraction * 2^(power - 31), with the fraction from 2^31 to 2^32. */
@@ -16,13 +17,12 @@ struct tq_scaled {
 /* |x| * log2(e) with 32 bits after the point, for |x| < 128. */
 TQ_INLINE int64_t tq_times_log2e(uint32_t bits) {
   int64_t shift = 157 - tq_exponent(bits);
-  return (int64_t)(tq_significand(bits) * UINT64_C(0xb8aa3b295c) >> (shift < 63 ? shift : 63));
+  return (int64_t)(tq_significand(bits) * TQ_LOG2E >> (shift < 63 ? shift : 63));
 }
 
-/* 2^t to 29 bits, for t with 32 bits after the point. */
-TQ_INLINE struct tq_scaled tq_exp2_fixed(int64_t t) {
+/* 2^(31 + i / 64) */
+TQ_INLINE const uint32_t *tq_exp2_steps(void) {
   static const uint32_t steps[64] = {
-      /* 2^(31 + i / 64) */
       0x80000000, 0x8164d1f4, 0x82cd8699, 0x843a28c4, 0x85aac368, 0x871f6197, 0x88980e81,
       0x8a14d575, 0x8b95c1e4, 0x8d1adf5b, 0x8ea4398b, 0x9031dc43, 0x91c3d374, 0x935a2b2f,
       0x94f4efa9, 0x96942d37, 0x9837f052, 0x99e04593, 0x9b8d39ba, 0x9d3ed9a7, 0x9ef53261,
@@ -34,10 +34,20 @@ TQ_INLINE struct tq_scaled tq_exp2_fixed(int64_t t) {
       0xeac0c6e8, 0xed4f301f, 0xefe4b99c, 0xf281773c, 0xf5257d15, 0xf7d0df73, 0xfa83b2db,
       0xfd3e0c0d,
   };
-  uint64_t step = steps[t >> 26 & 63], rest = (uint64_t)t & 0x3ffffff;
+  return steps;
+}
+
+/* ln(2)^n / n!, with 32 bits after the point. */
+#define TQ_EXP2_TERM1 0xb17217f8u
+#define TQ_EXP2_TERM2 0x3d7f7bffu
+#define TQ_EXP2_TERM3 0x0e35846cu
+
+/* 2^t to 29 bits, for t with 32 bits after the point. */
+TQ_INLINE struct tq_scaled tq_exp2_fixed(int64_t t) {
+  uint64_t step = tq_exp2_steps()[t >> 26 & 63], rest = (uint64_t)t & 0x3ffffff;
   /* 2^rest - 1, by three terms of its series. */
-  uint64_t growth = (rest * 0x0e35846c >> 32) + 0x3d7f7bff;
-  growth = (rest * growth >> 32) + 0xb17217f8;
+  uint64_t growth = (rest * TQ_EXP2_TERM3 >> 32) + TQ_EXP2_TERM2;
+  growth = (rest * growth >> 32) + TQ_EXP2_TERM1;
   growth = rest * growth >> 32;
   return (struct tq_scaled){step + (step * growth >> 32), t >> 32};
 }

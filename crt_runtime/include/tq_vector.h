@@ -1,0 +1,25 @@
+/* The functions of tq_math.h and tq_fixed.h for RVV 1.0, within Zve64d. Each gives the bits of the
+ * scalar one, and its fault for the first lane that has one. The compiler reads these prototypes,
+ * and leaves a loop scalar if it calls a function that has none. For `R tq_NAME(A a, B b)`:
+ *
+ *   vR tq_NAME_v(vA a, vB b, size_t vl)        lane by lane
+ *   vR tq_NAME_vx(vA a, B b, size_t vl)        the same, where one b for all lanes saves work
+ *   R tq_NAME_fold(R total, vB b, size_t vl)   total = tq_NAME(total, b), for each lane in order
+ *
+ * Every vector has SEW / LMUL = 16, and vl is at least 1. Lanes from vl on may hold anything.
+ *
+ * Conversions name their rounding mode, because QEMU 7.2 aborts on the vfcvt.rtz instructions. */
+#ifndef TQ_VECTOR_H
+#define TQ_VECTOR_H
+
+#ifdef TQ_VLEN
+#include "tq_vector/activation.h"
+#include "tq_vector/bits.h"
+#include "tq_vector/exact.h"
+#include "tq_vector/exponential.h"
+#include "tq_vector/fixed.h"
+#include "tq_vector/integer.h"
+#include "tq_vector/rows.h"
+#endif
+
+#endif

@@ -1,0 +1,80 @@
+/* From float to fixed point and back. A product with a power of two is exact, so the float unit
+ * does in two instructions what tq_fixed.h does in twenty. */
+#ifndef TQ_VECTOR_FIXED_H
+#define TQ_VECTOR_FIXED_H
+
+#include "../tq_fixed.h"
+#include "bits.h"
+
+TQ_INLINE void tq_require_finite(vfloat32m2_t x, enum tq_fault fault, size_t vl) {
+  long lane = __riscv_vfirst(__riscv_vmsgeu(tq_magnitude_v(x, vl), TQ_INFINITY, vl), vl);
+  if (TQ_RARELY(lane >= 0)) tq_fail(fault, tq_bits(tq_lane(x, (size_t)lane)));
+}
+
+TQ_INLINE vfloat32m2_t tq_check_finite_v(vfloat32m2_t x, size_t vl) {
+  tq_require_finite(x, TQ_FAULT_NON_FINITE_OUTPUT, vl);
+  return x;
+}
+
+/* 126 more than the exponent that tq_raise_exponent finds for an x other than zero. */
+TQ_INLINE vint32m2_t tq_biased_exponents(vfloat32m2_t x, vint32m2_t shift, size_t vl) {
+  tq_require_finite(x, TQ_FAULT_NON_FINITE_INPUT, vl);
+  vuint32m2_t field = __riscv_vmaxu(__riscv_vsrl(tq_magnitude_v(x, vl), 23, vl), 1, vl);
+  return __riscv_vadd(__riscv_vreinterpret_i32m2(field), shift, vl);
+}
+
+TQ_INLINE vint32m2_t tq_raise_exponent_v(vint32m2_t top, vfloat32m2_t x, vint32m2_t shift,
+                                         size_t vl) {
+  vint32m2_t exponent = __riscv_vsub(tq_biased_exponents(x, shift, vl), 126, vl);
+  return __riscv_vmax_mu(__riscv_vmsne(tq_magnitude_v(x, vl), 0, vl), top, top, exponent, vl);
+}
+
+TQ_INLINE int32_t tq_raise_exponent_fold(int32_t top, vfloat32m2_t x, vint32m2_t shift, size_t vl) {
+  vint32m2_t exponent = tq_biased_exponents(x, shift, vl);
+  vbool16_t counts = __riscv_vmsne(tq_magnitude_v(x, vl), 0, vl);
+  vint32m1_t first = __riscv_vmv_s_x_i32m1(top + 126, vl);
+  return __riscv_vmv_x(__riscv_vredmax(counts, exponent, first, vl)) - 126;
+}
+
+/* The power of two nearest to 2^n among the normal floats. `*n` keeps what is left over. */
+TQ_INLINE float tq_take_factor(int32_t *n) {
+  int32_t taken = *n < -126 ? -126 : *n > 127 ? 127 : *n;
+  *n -= taken;
+  return tq_float((uint32_t)(taken + 127) << 23);
+}
+
+TQ_INLINE vuint64m4_t tq_scale_up_v(vfloat32m2_t x, vint32m2_t shift, size_t vl) {
+  vfloat64m4_t size = tq_scale_lanes(__riscv_vfwcvt_f(tq_abs_v(x, vl), vl), shift, vl);
+  return __riscv_vfcvt_xu(size, __RISCV_FRM_RUP, vl);
+}
+
+/* The products round up too, so that one which underflows still comes to 1. */
+TQ_INLINE vuint64m4_t tq_scale_up_vx(vfloat32m2_t x, int32_t shift, size_t vl) {
+  vfloat32m2_t size = __riscv_vfmul(tq_abs_v(x, vl), tq_take_factor(&shift), __RISCV_FRM_RUP, vl);
+  if (TQ_RARELY(shift)) size = __riscv_vfmul(size, tq_take_factor(&shift), __RISCV_FRM_RUP, vl);
+  return __riscv_vfwcvt_xu(size, __RISCV_FRM_RUP, vl);
+}
+
+TQ_INLINE vint32m2_t tq_quantize_v(vfloat32m2_t x, vint32m2_t shift, size_t vl) {
+  return __riscv_vfncvt_x(tq_scale_lanes(__riscv_vfwcvt_f(x, vl), shift, vl), vl);
+}
+
+TQ_INLINE vint32m2_t tq_quantize_vx(vfloat32m2_t x, int32_t shift, size_t vl) {
+  x = __riscv_vfmul(x, tq_take_factor(&shift), vl);
+  if (TQ_RARELY(shift)) x = __riscv_vfmul(x, tq_take_factor(&shift), vl);
+  return __riscv_vfcvt_x(x, vl);
+}
+
+TQ_INLINE vfloat32m2_t tq_dequantize_v(vuint64m4_t sum, vint32m2_t shift, size_t vl) {
+  vfloat32m2_t rounded = __riscv_vfncvt_f(__riscv_vreinterpret_i64m4(sum), vl);
+  /* From 2^-126 to 2^64, the scale is a normal float and no product overflows. */
+  vuint32m2_t above_least = __riscv_vreinterpret_u32m2(__riscv_vrsub(shift, 126, vl));
+  if (TQ_RARELY(tq_any_lane(__riscv_vmsgtu(above_least, 126 + 64, vl), vl))) {
+    vfloat64m4_t exact = tq_scale_lanes(__riscv_vfwcvt_f(rounded, vl), __riscv_vneg(shift, vl), vl);
+    return tq_check_finite_v(__riscv_vfncvt_f(exact, vl), vl);
+  }
+  vuint32m2_t scale = __riscv_vsll(__riscv_vadd(above_least, 1, vl), 23, vl);
+  return __riscv_vfmul(rounded, tq_float_v(scale, vl), vl);
+}
+
+#endif
