@@ -11,6 +11,7 @@ from tvm import s_tir
 from tvm.tirx import IntImm, IterVar
 
 from tvm_qwen.schedules.choices import TASK_ELEMENTS, MatmulPlan
+from tvm_qwen.schedules.vectors import succeeds, vectorize
 from tvm_qwen.target.target import Target
 
 Rule = Callable[[Any, Target], s_tir.Schedule | None]
@@ -31,6 +32,7 @@ def tiled_matmul(function: Any, target: Target) -> s_tir.Schedule | None:
     outer, inner = (columns, rows) if plan.rows_first else (rows, columns)
     sch.reorder(row_blocks, column_blocks, outer, inner)
     sch.parallel(sch.fuse(*batch, row_blocks, column_blocks))
+    vectorize(sch, result, target)
     if count := function.attrs.get("tile_loops"):
         # An outer block takes over the zeroing and the bounds test, which no intrinsic matches.
         sch.blockize(sch.get_loops(sch.get_sblock("sums"))[-count])
@@ -49,6 +51,8 @@ def by_rows(function: Any, target: Target) -> s_tir.Schedule | None:
             sch.compute_at(stage, leading[-1], preserve_unit_loops=True)
         tasks, _ = _split_into_blocks(sch, sch.fuse(*leading), function.attrs["rows_per_task"])
         sch.parallel(tasks)
+    for block in (*stages, result):
+        vectorize(sch, block, target)
     return sch
 
 
@@ -57,7 +61,9 @@ def by_elements(function: Any, target: Target) -> s_tir.Schedule | None:
     if "extents" not in function.attrs:
         return None
     sch = s_tir.Schedule(function)
-    _share_out(sch, sch.get_loops(sch.get_sblock("result")), function.attrs["extents"])
+    result = sch.get_sblock("result")
+    _share_out(sch, sch.get_loops(result), function.attrs["extents"])
+    vectorize(sch, result, target)
     return sch
 
 
@@ -67,7 +73,7 @@ def generic(function: Any, target: Target) -> s_tir.Schedule | None:
         return None
     sch = s_tir.Schedule(function)
     *stages, result = sch.get_child_blocks(sch.get_sblock(function.body.block.name_hint)) or [None]
-    left = [stage for stage in stages if not _succeeds(sch.compute_inline, stage)]
+    left = [stage for stage in stages if not succeeds(sch.compute_inline, stage)]
     if result is None or not (loops := sch.get_loops(result)):
         return sch
     extents = [getattr(sch.get(loop).extent, "value", function.attrs["max_rows"]) for loop in loops]
@@ -76,25 +82,17 @@ def generic(function: Any, target: Target) -> s_tir.Schedule | None:
     count = 0
     while kinds[count:][:1] == [IterVar.DataPar] and math.prod(extents[count:]) > TASK_ELEMENTS:
         count += 1
-    if not count:
-        return sch
-    shared = sch.copy()
-    tasks = loops[count - 1]
-    is_inside = all(_succeeds(shared.compute_at, stage, tasks, True) for stage in reversed(left))
-    is_shared = is_inside and _succeeds(lambda: shared.parallel(shared.fuse(*loops[:count])))
-    return shared if is_shared else sch
+    if count:
+        shared, tasks = sch.copy(), loops[count - 1]
+        is_inside = all(succeeds(shared.compute_at, stage, tasks, True) for stage in reversed(left))
+        if is_inside and succeeds(lambda: shared.parallel(shared.fuse(*loops[:count]))):
+            sch = shared
+    for block in (*left, result):
+        vectorize(sch, block, target)
+    return sch
 
 
 RULES: Sequence[Rule] = (tiled_matmul, by_rows, by_elements, generic)
-
-
-def _succeeds(primitive: Callable[..., object], *arguments: object) -> bool:
-    """TVM knows best whether a step is sound, and a refused one changes nothing."""
-    try:
-        primitive(*arguments)
-    except s_tir.ScheduleError:
-        return False
-    return True
 
 
 def _blocks(sch: s_tir.Schedule) -> Any:

@@ -32,7 +32,8 @@ _CAST = rf"\({TYPE} ?\**\)"
 _TOKEN = re.compile(rf"{_CAST}|\d[\w.]*(?:(?<=e)[-+]\w+)?|\w+|<<|>>|&&|\|\||[<>=!]=|\S")
 # TVM prints one statement a line. The groups are its expressions.
 _STATEMENT = re.compile(
-    rf" *(?:(?:if|while) \((.*)\) \{{|for \(\w+ (.*); (.*); .*\) \{{|(?:{TYPE}\** )?(.*);)"
+    r" *(?:(?:if|while) \((.*)\) \{|for \(\w+ (.*); (.*); (?:\w+ \+= (.*)|.*)\) \{"
+    rf"|(?:{TYPE}\** )?(.*);)"
 )
 
 

@@ -45,6 +45,8 @@ class Variables:
 
     def with_placeholders(self, function: Expr) -> Expr:
         def placeholder(var: Expr) -> Expr:
+            if var.name in self._wishes:
+                return var
             if var not in self._placeholders:
                 name = f"tq_variable{len(self._placeholders)}x"
                 self._placeholders[var], self._wishes[name] = tirx.Var(name, var.ty), var.name

@@ -12,11 +12,15 @@ from tvm_qwen.compiler.codegen.c_expressions import tidy
 from tvm_qwen.compiler.codegen.c_text import DECLARATION
 from tvm_qwen.compiler.codegen.c_variables import Variables
 from tvm_qwen.compiler.codegen.lowering import TARGET, find, over_pointers, to_flat
+from tvm_qwen.compiler.codegen.rvv import with_vector_types
+from tvm_qwen.compiler.codegen.vectorize import vectorize
+from tvm_qwen.compiler.ir.kernel import c_call
 from tvm_qwen.compiler.ir.shapes import Expr
 
 # What the text of any kernel relies on.
 PRELUDE = """\
 #include "tq_fixed.h"
+#include "tq_vector.h"
 
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
@@ -47,10 +51,12 @@ class _ParallelLoop:
     function: Expr
 
 
-def kernel_source(name: str, loops: Expr, result: int) -> KernelSource:
+def kernel_source(name: str, loops: Expr, result: int, vlen: int | None = None) -> KernelSource:
     """`loops` is from `lowering.to_loops`, and `result` is the index of its result's buffer."""
     variables = Variables(name)
     function = to_flat(variables.with_placeholders(loops))
+    if vlen:
+        function = variables.with_placeholders(vectorize(function, vlen))
     pointers = function.params[:-1]
     function, parallel = _outlined(name, function)
     for loop in parallel:
@@ -68,7 +74,8 @@ def kernel_source(name: str, loops: Expr, result: int) -> KernelSource:
     parts = []
     for loop, body in zip(parallel, bodies, strict=True):
         parts += [f"static {body}", _task(loop.name, body)]
-    return KernelSource(kernel.partition(" {\n")[0], buffers, "\n".join([*parts, kernel]))
+    text = with_vector_types("\n".join([*parts, kernel]))
+    return KernelSource(kernel.partition(" {\n")[0], buffers, text)
 
 
 def _outlined(name: str, function: Expr) -> tuple[Expr, list[_ParallelLoop]]:
@@ -94,13 +101,22 @@ def _outlined(name: str, function: Expr) -> tuple[Expr, list[_ParallelLoop]]:
 
 
 def _print(name: str, function: Expr) -> str:
-    function = tirx.PrimFunc(function.params, function.body, ret_type=ir.PrimType("void"))
+    body = tvm_ffi.structural_map(function.body, [(tirx.Min, _as_call), (tirx.Max, _as_call)])
+    function = tirx.PrimFunc(function.params, body, ret_type=ir.PrimType("void"))
     module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
     text = tvm.get_global_func("target.build.c")(module, TARGET).inspect_source()
     # Only the definition is wanted: the rest is TVM's own runtime, and guesses at prototypes.
     definition = re.search(rf"(?ms)^TVM_DLL (void {name}\([^;]*?\) \{{$.*?^\}}$)", text)
     assert definition, text
     return tidy(definition[1]) + "\n"
+
+
+def _as_call(extreme: Expr) -> Expr:
+    """TVM would print each operand of a loop's bound as a variable of its own."""
+    if str(extreme.ty.dtype) != "int64":
+        return extreme
+    name = "tq_minimum_signed" if isinstance(extreme, tirx.Min) else "tq_maximum_signed"
+    return c_call("int64", name, extreme.a, extreme.b)
 
 
 def _with_const(function: str, inputs: Collection[str]) -> str:

@@ -11,7 +11,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, sym, tirx
 
+from tvm_qwen.compiler.codegen.bounds_tests import split_at_bounds_tests
 from tvm_qwen.compiler.ir.shapes import Expr
+from tvm_qwen.schedules.vectors import VECTOR_REDUCTION
 from tvm_qwen.system.errors import InputError
 
 TARGET = tvm.target.Target("c")
@@ -26,12 +28,11 @@ _TO_LOOPS = [
     s_tir.transform.LowerMatchBuffer(),
     tirx.transform.StmtSimplify(),
     s_tir.transform.LowerOpaqueBlock(),
-    # TVM prints vector types that C does not have, so those loops are left to the C compiler.
-    tirx.transform.VectorizeLoop(False),
     tirx.transform.UnrollLoop(),
     tirx.transform.ConvertSSA(),
 ]
 _TO_FLAT = [
+    tirx.transform.ConvertSSA(),
     tirx.transform.BindTarget(TARGET),
     tirx.transform.FlattenBuffer(),
     tirx.transform.StmtSimplify(),
@@ -46,7 +47,7 @@ def to_loops(function: Expr) -> Expr:
     function = _run(function, *_PLACE_BUFFERS)
     if any(block.alloc_buffers for block in find(function.body, s_tir.SBlock)):
         function = _with_small_temporaries(function)
-    return _with_fixed_arrays(_run(function, *_TO_LOOPS))
+    return _with_fixed_arrays(_with_vector_reductions(_run(function, *_TO_LOOPS)))
 
 
 def stack_bytes(loops: Expr) -> int:
@@ -57,7 +58,8 @@ def stack_bytes(loops: Expr) -> int:
 
 def to_flat(loops: Expr) -> Expr:
     """A result of `to_loops` as the C printer takes it."""
-    function = _run(over_pointers(loops.params, loops.body), *_TO_FLAT)
+    function = split_at_bounds_tests(over_pointers(loops.params, loops.body))
+    function = _run(function, *_TO_FLAT)
     # Unless it is told that the rows are not negative, TVM corrects each division of them.
     counted = tirx.IfThenElse(function.params[-1] >= 0, function.body, None)
     function = _run(function.with_body(counted), tirx.transform.LowerIntrin())
@@ -85,6 +87,10 @@ def find(root: Expr, kind: type) -> list[Expr]:
     return found
 
 
+def substituted(root: Expr, var: Expr, value: Expr) -> Expr:
+    return tvm_ffi.structural_map(root, (tirx.Var, lambda x: value if x.same_as(var) else x))
+
+
 def _run(function: Expr, *passes: Expr) -> Expr:
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
@@ -109,6 +115,17 @@ def _with_conditions(function: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
     changes = [(tirx.IfThenElse, branch), (s_tir.SBlockRealize, block)]
     return tvm_ffi.structural_map(function, changes)
+
+
+def _with_vector_reductions(function: Expr) -> Expr:
+    """A schedule cannot `vectorize` a reduction, and so only marks its loop."""
+
+    def marked(loop: Expr) -> Expr:
+        if VECTOR_REDUCTION not in loop.annotations:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.VECTORIZED, loop.body)
+
+    return tvm_ffi.structural_map(function, (tirx.For, marked))
 
 
 def _with_fixed_arrays(function: Expr) -> Expr:

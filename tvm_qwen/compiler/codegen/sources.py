@@ -46,7 +46,7 @@ def generate_sources(
     kernels = {}
     for kernel in calls.kernels:
         result = 0 if kernel.in_place else -1
-        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result)
+        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, target.vlen)
         progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
     prototypes = (f"{kernel.prototype};" for kernel in kernels.values())
     return {

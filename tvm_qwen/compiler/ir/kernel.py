@@ -114,6 +114,13 @@ def loop(name: str, stop: Dim, start: Dim = 0) -> Iterator[Expr]:
         yield IRBuilder.name(name, counter) + start
 
 
+@contextmanager
+def lanes(name: str, stop: Dim, start: Dim = 0) -> Iterator[Expr]:
+    """A loop whose rounds are independent, but for running totals, and so may be vectorised."""
+    with T.vectorized(int64(0), int64(stop - start)) as counter:
+        yield IRBuilder.name(name, counter) + start
+
+
 def let(name: str, value: Expr) -> Expr:
     return IRBuilder.name(name, T.Bind(value))
 
@@ -133,6 +140,8 @@ def variable(name: str, first: Expr) -> Operand:
 
 def clear(target: Operand, leading: Index = ()) -> None:
     """Zeroes all of `target` that lies under the indices `leading`."""
+    *outer, last = target.shape[len(leading) :]
     with ExitStack() as frames:
-        rest = [frames.enter_context(loop("i", d)) for d in target.shape[len(leading) :]]
-        store(target, [*leading, *rest], literal(0, target.dtype))
+        rest = [frames.enter_context(loop("i", d)) for d in outer]
+        with lanes("i", last) as i:
+            store(target, [*leading, *rest, i], literal(0, target.dtype))

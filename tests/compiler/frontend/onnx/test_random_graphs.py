@@ -17,4 +17,5 @@ def check(seed, **flags):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_a_random_graph_agrees_with_onnx_runtime(seed):
-    check(seed, numerics=("fixed", "fp32", "fp32-seq")[seed % 3], harts=1 + seed % 2)
+    vlen = (None, 128, None, 512)[seed % 4]
+    check(seed, numerics=("fixed", "fp32", "fp32-seq")[seed % 3], harts=1 + seed % 2, vlen=vlen)

@@ -17,6 +17,7 @@ from tvm_qwen.compiler.ir.kernel import (
     Operand,
     c_call,
     clear,
+    lanes,
     let,
     literal,
     local,
@@ -101,7 +102,7 @@ class CacheStore(Operator, name="tq.cache_store"):
         with tasks(x.shape[0]) as row:
             where = _Row(row, addressing, blocks)
             page, token = where.page(where.position // BLOCK_TOKENS), where.position % BLOCK_TOKENS
-            with loop("head", heads) as head, loop("feature", x.shape[-1]) as feature:
+            with loop("head", heads) as head, lanes("feature", x.shape[-1]) as feature:
                 lane, k = (token, feature) if self.panel_of == "tokens" else (feature, token)
                 store(cache, [page, head, k // cell, lane, k % cell], x[[row, head, feature]])
 
@@ -127,7 +128,7 @@ class CachedAttention(Operator, name="tq.attention"):
     def tiles(self) -> tuple[TileShape, ...]:
         """For the keys, and for the values."""
         panels = (
-            -(-lanes // self.columns) * self.columns for lanes in (BLOCK_TOKENS, self.head_dim)
+            -(-width // self.columns) * self.columns for width in (BLOCK_TOKENS, self.head_dim)
         )
         format = FORMATS[self.numerics]
         return tuple(TileShape(format, self.group, self.columns, panel) for panel in panels)
@@ -228,7 +229,7 @@ class _AttentionTask:
         return tirx.all(self.start <= token, token < self.end)
 
     def _blocks_tokens(self) -> AbstractContextManager[Expr]:
-        return loop("token", self.end_block * BLOCK_TOKENS, self.first_block * BLOCK_TOKENS)
+        return lanes("token", self.end_block * BLOCK_TOKENS, self.first_block * BLOCK_TOKENS)
 
     def _clear_weights(self) -> None:
         cell, zero = self.format.lhs_cell, literal(0, self.keys.dtype)
@@ -248,7 +249,7 @@ class _AttentionTask:
                 emit_call(tile, sums[[0, 0]], queries, keys, self.keys.shape[2])
                 left = BLOCK_TOKENS - n * op.columns
                 columns = op.columns if tile.panel == BLOCK_TOKENS else tirx.min(left, op.columns)
-                with loop("column", columns) as column:
+                with lanes("column", columns) as column:
                     lane = n * op.columns + column
                     token = block * BLOCK_TOKENS + lane
                     with T.If(self._visible(token)), T.Then():
@@ -268,11 +269,11 @@ class _AttentionTask:
     def _exponentiate(self, query: Expr) -> None:
         """Softmax, but for the division, which is cheaper once the values have been mixed."""
         peak = variable("peak", self.scores[[query, self.start]])
-        with loop("token", self.end, self.start) as token:
+        with lanes("token", self.end, self.start) as token:
             larger = c_call("float32", "tq_larger", peak[[0]], self.scores[[query, token]])
             store(peak, [0], larger)
         total = variable("total", literal(0, "float64"))
-        with loop("token", self.end, self.start) as token:
+        with lanes("token", self.end, self.start) as token:
             power = c_call("float32", "tq_exp", self.scores[[query, token]] - peak[[0]])
             store(self.scores, [query, token], power)
             store(total, [0], total[[0]] + self.scores[[query, token]].astype("float64"))
@@ -293,11 +294,11 @@ class _AttentionTask:
     def _sum_shift(self, query: Expr) -> Expr:
         """As RowShift("sum"), with each value's exponent folded into its token's weight."""
         top = variable("top", literal(fixed.ZERO_EXPONENT, "int32"))
-        with loop("token", self.end, self.start) as token:
+        with lanes("token", self.end, self.start) as token:
             score, balance = self.scores[[query, token]], self.balance[[token]]
             store(top, [0], fixed.raise_exponent(top[[0]], score, balance))
         norm = variable("norm", literal(0, "uint64"))
-        with loop("token", self.end, self.start) as token:
+        with lanes("token", self.end, self.start) as token:
             term = fixed.magnitude(self.scores[[query, token]], self.balance[[token]] - top[[0]])
             store(norm, [0], norm[[0]] + term)
         return fixed.shift_for(fixed.bit_length(norm[[0]]), top[[0]])
@@ -314,8 +315,12 @@ class _AttentionTask:
                 emit_call(tile, sums[[n, 0, 0]], self.weights[[block * lines, 0, 0]], values, lines)
 
         first_head = self.head * op.queries_per_key + self.part * op.group
-        with loop("query", self.count) as query, loop("feature", op.head_dim) as feature:
-            total = sums[[feature // op.columns, query, feature % op.columns]]
+        with (
+            loop("query", self.count) as query,
+            loop("tile", tiles) as n,
+            lanes("column", tirx.min(op.head_dim - n * op.columns, op.columns)) as column,
+        ):
+            total, feature = sums[[n, query, column]], n * op.columns + column
             if self.shifts:
                 mixed = fixed.dequantize(total, self.weight_shifts[[query]], fixed.BITS)
             else:

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from tvm_qwen.compiler.ir.kernel import Operand, block, clear, loop, scratch
+from tvm_qwen.compiler.ir.kernel import Operand, block, clear, lanes, loop, scratch
 from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.ops.packing import unpacked
 from tvm_qwen.compiler.ir.shapes import (
@@ -105,7 +105,7 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
                 sums = scratch("sums", (m, n), result.dtype)
                 clear(sums)
                 emit_call(self.tile, sums[[0, 0]], a(0, 0, 0), b(0, 0, 0), self.lines)
-                i, j = frames.enter_context(loop("i", m)), frames.enter_context(loop("j", n))
+                i, j = frames.enter_context(loop("i", m)), frames.enter_context(lanes("j", n))
                 total = sums[[i, j]]
             else:
                 sums = scratch("sums", (*tiles, m, n), result.dtype)

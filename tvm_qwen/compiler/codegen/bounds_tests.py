@@ -1,0 +1,65 @@
+"""Takes the bounds tests out of vectorised loops, by splitting each loop where a test turns.
+
+That leaves nothing to mask: the edge of a tile, padding, and the halves of RoPE become loops of
+their own. TVM's LoopPartition would keep the tests in all parts but one.
+"""
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from tvm_qwen.compiler.ir.shapes import Expr
+
+# Each one doubles the loop's code.
+_MAX_SPLITS = 4
+
+
+def split_at_bounds_tests(function: Expr) -> Expr:
+    def split(loop: Expr) -> Expr:
+        if loop.kind != tirx.ForKind.VECTORIZED:
+            return loop
+        return _split(loop.loop_var, loop.min, loop.min + loop.extent, loop.body, _MAX_SPLITS)
+
+    return tvm_ffi.structural_map(function, (tirx.For, split))
+
+
+def _split(counter: Expr, start: Expr, stop: Expr, body: Expr, splits: int) -> Expr:
+    tests: list[Expr] = []
+    # The simplifier has left no > or >=.
+    tvm_ffi.structural_walk(body, [(tirx.LT, tests.append), (tirx.LE, tests.append)])
+    for test in tests if splits else ():
+        if (turn := _turn(test, counter, body)) is not None:
+            first, holds_before = turn
+            middle = tirx.max(start, tirx.min(first, stop))
+            before, after = (_decided(body, test, b) for b in (holds_before, not holds_before))
+            return tirx.stmt_seq(
+                _split(counter, start, middle, before, splits - 1),
+                _split(counter, middle, stop, after, splits - 1),
+            )
+    return tirx.For(counter, start, stop - start, tirx.ForKind.VECTORIZED, body)
+
+
+def _turn(test: Expr, counter: Expr, body: Expr) -> tuple[Expr, bool] | None:
+    """The first round in which `test` has its final value, and the value that it has before."""
+    if test.a.ty != counter.ty or not _is_known_outside(test, body):
+        return None
+    # The test is slope * counter + offset < 0.
+    terms = sym.detect_linear_equation(test.a - test.b - int(isinstance(test, tirx.LE)), [counter])
+    if not terms or not isinstance(terms[0], tirx.IntImm) or terms[0].value == 0:
+        return None
+    slope, offset = terms[0].value, terms[1]
+    return ((slope - 1 - offset) // slope, True) if slope > 0 else (offset // -slope + 1, False)
+
+
+def _is_known_outside(test: Expr, body: Expr) -> bool:
+    """A load or a call may rely on a guard within the loop."""
+    effects: list[Expr] = []
+    tvm_ffi.structural_walk(test, [(ir.TensorLoad, effects.append), (ir.Call, effects.append)])
+    outside = set(tirx.analysis.undefined_vars(body))
+    return not effects and outside.issuperset(tirx.analysis.undefined_vars(test))
+
+
+def _decided(body: Expr, test: Expr, value: bool) -> Expr:
+    def decide(each: Expr) -> Expr:
+        return tirx.const(value, "bool") if tvm_ffi.structural_equal(each, test) else each
+
+    return tvm_ffi.structural_map(body, (type(test), decide))
