@@ -2,13 +2,14 @@
  * scalar one, and its fault for the first lane that has one. The compiler reads these prototypes,
  * and leaves a loop scalar if it calls a function that has none. For `R tq_NAME(A a, B b)`:
  *
- *   vR tq_NAME_v(vA a, vB b, size_t vl)        lane by lane
- *   vR tq_NAME_vx(vA a, B b, size_t vl)        the same, where one b for all lanes saves work
- *   R tq_NAME_fold(R total, vB b, size_t vl)   total = tq_NAME(total, b), for each lane in order
+ *   vR tq_NAME_v(vA a, vB b, size_t vl)                lane by lane
+ *   vR tq_NAME_vx(vA a, B b, size_t vl)                the same, where one b for all lanes saves work
+ *   R tq_NAME_fold(R total, vB b, size_t vl)           total = tq_NAME(total, b), lanes in order
+ *   R tq_NAME_fold_vx(R total, vB b, C c, size_t vl)   the same, with one c for all lanes
  *
  * Every vector has SEW / LMUL = 16, and vl is at least 1. Lanes from vl on may hold anything.
  *
- * Conversions name their rounding mode, because QEMU 7.2 aborts on the vfcvt.rtz instructions. */
+ * No conversion rounds toward zero: that compiles to vfcvt.rtz, on which QEMU 7.2 aborts. */
 #ifndef TQ_VECTOR_H
 #define TQ_VECTOR_H
 

@@ -94,11 +94,12 @@ TQ_INLINE vfloat32m2_t tq_ceil_v(vfloat32m2_t x, size_t vl) {
 }
 
 TQ_INLINE vint64m4_t tq_to_int64_v(vfloat32m2_t x, size_t vl) {
-  return __riscv_vfwcvt_x(tq_zero_nan_v(x, vl), __RISCV_FRM_RTZ, vl);
+  vint64m4_t down = __riscv_vfwcvt_x(tq_zero_nan_v(x, vl), __RISCV_FRM_RDN, vl);
+  return __riscv_vfwcvt_x_mu(__riscv_vmflt(x, 0, vl), down, x, __RISCV_FRM_RUP, vl);
 }
 
 TQ_INLINE vuint64m4_t tq_to_uint64_v(vfloat32m2_t x, size_t vl) {
-  return __riscv_vfwcvt_xu(tq_zero_nan_v(x, vl), __RISCV_FRM_RTZ, vl);
+  return __riscv_vfwcvt_xu(tq_zero_nan_v(x, vl), __RISCV_FRM_RDN, vl);
 }
 
 #endif

@@ -5,11 +5,12 @@
 #include "../tq_math/exponential.h"
 #include "bits.h"
 
-/* x * log2(e) with 32 bits after the point, cut off toward zero as in tq_times_log2e. To cut the
- * product to 53 bits first changes nothing. It saturates, and takes NaN for infinity. */
-TQ_INLINE vint64m4_t tq_times_log2e_lanes(vfloat32m2_t x, size_t vl) {
-  vfloat64m4_t t = __riscv_vfmul(__riscv_vfwcvt_f(x, vl), TQ_LOG2E / 128., __RISCV_FRM_RTZ, vl);
-  return __riscv_vfcvt_x(t, __RISCV_FRM_RTZ, vl);
+/* tq_times_log2e of a magnitude. To round the product down to 53 bits first changes nothing. It
+ * saturates, and takes NaN for infinity. */
+TQ_INLINE vint64m4_t tq_times_log2e_lanes(vuint32m2_t size, size_t vl) {
+  vfloat64m4_t wide = __riscv_vfwcvt_f(tq_float_v(size, vl), vl);
+  vfloat64m4_t t = __riscv_vfmul(wide, TQ_LOG2E / 128., __RISCV_FRM_RDN, vl);
+  return __riscv_vfcvt_x(t, __RISCV_FRM_RDN, vl);
 }
 
 /* The fraction of tq_exp2_fixed(t), which stays under 2^32. */
@@ -25,7 +26,8 @@ TQ_INLINE vuint32m2_t tq_exp2_fractions(vint64m4_t t, size_t vl) {
 }
 
 TQ_INLINE vfloat32m2_t tq_exp_v(vfloat32m2_t x, size_t vl) {
-  vint64m4_t t = tq_times_log2e_lanes(x, vl);
+  vint64m4_t t = tq_times_log2e_lanes(tq_magnitude_v(x, vl), vl);
+  t = __riscv_vrsub_mu(__riscv_vmsgeu(tq_bits_v(x, vl), TQ_SIGN, vl), t, t, 0, vl);
   vuint32m2_t fraction = tq_exp2_fractions(t, vl);
   vint32m2_t power = __riscv_vnsra(t, 32, vl);
   vuint32m2_t field = __riscv_vreinterpret_u32m2(__riscv_vadd(power, 126, vl));
@@ -55,7 +57,7 @@ TQ_INLINE vfloat64m4_t tq_expm1_small_v(vfloat64m4_t x, size_t vl) {
 
 TQ_INLINE vfloat64m4_t tq_exp_wide_v(vfloat64m4_t x, size_t vl) {
   vfloat64m4_t octaves = __riscv_vfadd(__riscv_vfmul(x, 1 / TQ_LN2, vl), 1024.5, vl);
-  vint64m4_t n = __riscv_vsub(__riscv_vfcvt_x(octaves, __RISCV_FRM_RTZ, vl), 1024, vl);
+  vint64m4_t n = __riscv_vsub(__riscv_vfcvt_x(octaves, __RISCV_FRM_RDN, vl), 1024, vl);
   vfloat64m4_t rest = __riscv_vfsub(x, __riscv_vfmul(__riscv_vfcvt_f(n, vl), TQ_LN2, vl), vl);
   vfloat64m4_t e = __riscv_vfadd(tq_expm1_small_v(rest, vl), 1, vl);
   e = __riscv_vfmul(e, tq_power_of_two_v(n, vl), vl);
@@ -87,7 +89,7 @@ TQ_INLINE vbool16_t tq_swiglu_fits(vfloat32m2_t gate, vfloat32m2_t up, uint32_t 
 TQ_INLINE vfloat32m2_t tq_swiglu_in_integers(vfloat32m2_t gate, vfloat32m2_t up, vuint32m2_t size,
                                              size_t vl) {
   vuint32m2_t g = tq_bits_v(gate, vl), u = tq_bits_v(up, vl);
-  vint64m4_t t = tq_times_log2e_lanes(tq_float_v(__riscv_vor(size, TQ_SIGN, vl), vl), vl);
+  vint64m4_t t = __riscv_vneg(tq_times_log2e_lanes(size, vl), vl);
   vuint32m2_t fraction = tq_exp2_fractions(t, vl);
   vuint32m2_t power = __riscv_vreinterpret_u32m2(__riscv_vnsra(t, 32, vl));
   vuint32m2_t e = __riscv_vsrl(fraction, __riscv_vrsub(power, 0, vl), vl);

@@ -36,6 +36,14 @@ TQ_INLINE int32_t tq_raise_exponent_fold(int32_t top, vfloat32m2_t x, vint32m2_t
   return __riscv_vmv_x(__riscv_vredmax(counts, exponent, first, vl)) - 126;
 }
 
+/* With one shift for all, the largest magnitude alone counts. */
+TQ_INLINE int32_t tq_raise_exponent_fold_vx(int32_t top, vfloat32m2_t x, int32_t shift, size_t vl) {
+  vuint32m2_t sizes = tq_magnitude_v(x, vl);
+  uint32_t most = __riscv_vmv_x(__riscv_vredmaxu(sizes, __riscv_vlmul_trunc_u32m1(sizes), vl));
+  if (TQ_RARELY(most >= TQ_INFINITY)) tq_require_finite(x, TQ_FAULT_NON_FINITE_INPUT, vl);
+  return tq_raise_exponent(top, tq_float(most), shift);
+}
+
 /* The power of two nearest to 2^n among the normal floats. `*n` keeps what is left over. */
 TQ_INLINE float tq_take_factor(int32_t *n) {
   int32_t taken = *n < -126 ? -126 : *n > 127 ? 127 : *n;
