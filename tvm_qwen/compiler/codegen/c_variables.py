@@ -43,9 +43,11 @@ class Variables:
     def __getitem__(self, placeholder: Expr) -> str:
         return self._names[placeholder.name]
 
-    def with_placeholders(self, function: Expr) -> Expr:
+    def with_placeholders(self, function: Expr, *, again: bool = False) -> Expr:
+        """`again` is for the variables that a pass has added since."""
+
         def placeholder(var: Expr) -> Expr:
-            if var.name in self._wishes:
+            if again and var.name in self._wishes:
                 return var
             if var not in self._placeholders:
                 name = f"tq_variable{len(self._placeholders)}x"

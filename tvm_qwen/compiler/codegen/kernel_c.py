@@ -56,7 +56,7 @@ def kernel_source(name: str, loops: Expr, result: int, vlen: int | None = None) 
     variables = Variables(name)
     function = to_flat(variables.with_placeholders(loops))
     if vlen:
-        function = variables.with_placeholders(vectorize(function, vlen))
+        function = variables.with_placeholders(vectorize(function, vlen), again=True)
     pointers = function.params[:-1]
     function, parallel = _outlined(name, function)
     for loop in parallel:
