@@ -19,16 +19,15 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "error"), [("hand-written", 1e-6), ("hand-written doubles", 1e-7)]
+    ("vlen", "index", "error"), [(None, 0, 1e-6), (None, 1, 1e-7), (128, 0, 1e-6), (1024, 0, 1e-6)]
 )
-def test_a_built_in_rival_is_right_at_sizes_that_fit_no_tile(tmp_path, name, error):
-    sizes = [(1, 1, 1, 1), (1, 67, 19, 257), (1, 2, 4, 128), (3, 5, 33, 130)]
+def test_a_built_in_rival_is_right_at_sizes_that_fit_no_tile(tmp_path, vlen, index, error):
+    sizes = [(1, 1, 1, 1), (1, 67, 19, 257), (1, 2, 4, 128), (3, 5, 33, 130), (1, 78, 300, 9)]
     shapes = [MatmulShape("fp32", *each, constant) for each in sizes for constant in (False, True)]
     shapes += [RowShape("softmax", 19, 37), RowShape("softmax", 1, 1)]
     slices = [KernelSlice(f"kernel{n}", shape, shape, None) for n, shape in enumerate(shapes)]
-    toolchain = Toolchain(load_board("qemu-virt"))
-    defines = rival.BUILT_IN[name]
-    package = rival.build_rival(tmp_path / "p", rival.BASELINE, slices, toolchain, 3, defines)
+    toolchain = Toolchain(load_board("qemu-virt"), vlen=vlen)
+    package = rival.build_rival(tmp_path / "p", rival.built_in(vlen)[index], slices, toolchain, 3)
     with Guest(package) as guest:
         rival.pack_weights(guest, slices)
         for kernel_slice in slices:
@@ -54,6 +53,21 @@ def test_bench_times_six_builds(model, tmp_path, capsys):
     assert "All ran at real size" in result["method"]
     assert "records: 0 in fp32 tuned, 0 in fixed tuned" in result["method"]
     assert "<svg" in (tmp_path / "bench.html").read_text()
+
+
+def test_bench_counts_instructions_beside_a_vector_rival(model, tmp_path, capsys):
+    words = "--count-instructions", "--vlen=256", "--harts=1", "--report", str(tmp_path), "--json"
+    assert main(["bench", model, *words]) == 0
+    result = json.loads(capsys.readouterr().out)
+    vector, scalar, *ours = result["results"]
+    assert (vector["build"], scalar["build"], len(ours)) == ("hand-written RVV", "hand-written", 4)
+    assert vector["instructions_per_mac"] == vector["instructions"] / SHAPE.macs
+    assert vector["instructions_per_mac"] < 1 < scalar["instructions_per_mac"]
+    for row in result["results"]:
+        assert "seconds" not in row
+        each = [kernel["instructions"][row["build"]] for kernel in result["kernels"]]
+        assert sum(each) == row["instructions"]
+    assert "per MAC" in (tmp_path / "bench.md").read_text()
 
 
 def test_bench_says_which_records_it_skipped(model, tmp_path, capsys):

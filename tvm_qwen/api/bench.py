@@ -27,9 +27,10 @@ from tvm_qwen.measure.slices import (
     describe,
     sliced,
 )
-from tvm_qwen.measure.turns import TimedBuild, interleave
+from tvm_qwen.measure.turns import TimedBuild, count, interleave
 from tvm_qwen.measure.workload import Use, kernel_uses, plans_for
 from tvm_qwen.reports.bench import REPORT, write_report
+from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden
 from tvm_qwen.schedules.formats import FORMATS
@@ -37,9 +38,14 @@ from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.whole_file import check_writable
+from tvm_qwen.target.target import Target
 
-# No built-in float tile is taller, so a float slice can be this short.
+# No built-in scalar float tile is taller, so a float slice can be this short.
 _FEWEST_FLOAT_ROWS = 4
+# Whole tiles of the vector rival at every vector length.
+_FEWEST_VECTOR_ROWS, _FEWEST_VECTOR_COLUMNS = 28, 128
+# A count needs no short runs, so its slices have whole panels, and most have all their rows.
+_COUNTED_ROWS, _COUNTED_COLUMNS = 280, 256
 # A user's C may have taller tiles, or pack in the call, and gets more work to spread that over.
 _UNKNOWN_RIVAL_WORK = 8 * SLICE_WORK
 # Far above rounding, and far below what a wrong index gives.
@@ -53,6 +59,7 @@ def bench(
     against: str | os.PathLike[str] | None = None,
     repeat: int = 9,
     full: bool = False,
+    count_instructions: bool = False,
     report: str | os.PathLike[str] | None = None,
     qemu: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
@@ -62,18 +69,21 @@ def bench(
 ) -> BenchResult:
     """Times the MatMuls and Softmaxes of `model`: hand-written, and ours untuned and tuned.
 
-    `against` is a C file to take the place of both hand-written rivals. `full` times whole
-    kernels, not slices.
+    `against` is a C file to take the place of the hand-written rivals. `full` times whole
+    kernels, not slices. `count_instructions` gives instructions in place of time.
     """
     options = CompileOptions(**flags)
     if repeat < 1:
         raise InputError(f"--repeat {repeat}: give 1 or more")
-    source = rival.BASELINE if against is None else Path(against)
-    rival.read_source(source)
+    if against is not None:
+        rival.read_source(Path(against))
     if report:
         check_writable(Path(report) / REPORT)
     target = options.resolve_target()
     toolchain, harts = options.resolve_toolchain(), target.harts
+    rivals = rival.built_in(target.vlen)
+    if against is not None:
+        rivals = [rival.Rival(Path(against).name, Path(against))]
     original = options.matmul_rhs_layout == "original"
     recorded = Recorded(target, options.tuning_records, progress)
     choosers = {
@@ -96,17 +106,19 @@ def bench(
     kernels = _distinct(uses["fp32"])
 
     def cut(shape: Shape) -> Shape:
-        return shape if full else _slice(shape, harts, is_baseline=against is None)
+        if full:
+            return shape
+        if count_instructions and isinstance(shape, MatmulShape):
+            return sliced(shape, SLICE_WORK, _COUNTED_ROWS, _COUNTED_COLUMNS)
+        return _slice(shape, target, is_baseline=against is None)
 
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tvm-qwen-")))
         slices = _slices(kernels, cut, uses["fp32"], None)
-        rivals = rival.BUILT_IN if against is None else {source.name: ""}
         timed_builds = []
-        for n, (name, defines) in enumerate(rivals.items()):
-            output = folder / f"rival{n}"
-            package = rival.build_rival(output, source, slices, toolchain, harts, defines)
-            timed_builds.append(TimedBuild(name, package, slices, _TOLERANCE))
+        for n, each in enumerate(rivals):
+            package = rival.build_rival(folder / f"rival{n}", each, slices, toolchain, harts)
+            timed_builds.append(TimedBuild(each.name, package, slices, _TOLERANCE))
         for mode in modes:
             for kind, chooser in choosers.items():
                 name = f"{mode} {kind}"
@@ -122,14 +134,20 @@ def bench(
                 timed_builds.append(TimedBuild(name, package, slices, tolerance))
         progress.advance("Building", 2 * len(modes), 2 * len(modes))
 
+        boot: BootFlags = {"qemu": qemu, "timeout": timeout, "verbose": verbose}
         guests = [
-            cleanup.enter_context(Guest(c.package, qemu=qemu, timeout=timeout, verbose=verbose))
+            cleanup.enter_context(Guest(c.package, count_instructions=count_instructions, **boot))
             for c in timed_builds
         ]
         for guest in guests[: len(rivals)]:
             rival.pack_weights(guest, timed_builds[0].slices)
-        floor = cleanup.enter_context(fma_floor(toolchain, qemu))
-        interleave(timed_builds, guests, floor, repeat, progress)
+        if count_instructions:
+            count(timed_builds, guests, progress)
+            floor_ns = 1.0  # one instruction
+        else:
+            floor = cleanup.enter_context(fma_floor(toolchain, qemu))
+            interleave(timed_builds, guests, floor, repeat, progress)
+            floor_ns = floor.nanoseconds
         builds = tuple(map(TimedBuild.result, timed_builds, guests))
 
     listed = tuple(
@@ -143,7 +161,8 @@ def bench(
         )
         for (stage, shape), calls in kernels.items()
     )
-    result = BenchResult(listed, builds, floor.nanoseconds, harts, measured_on(toolchain, qemu))
+    machine = measured_on(toolchain, qemu)
+    result = BenchResult(listed, builds, floor_ns, harts, machine, count_instructions)
     if report:
         write_report(Path(report), os.fspath(model), result)
     return result
@@ -164,8 +183,13 @@ def _distinct(uses: Sequence[Use]) -> dict[tuple[str, Shape], int]:
     return calls
 
 
-def _slice(shape: Shape, harts: int, *, is_baseline: bool) -> Shape:
+def _slice(shape: Shape, target: Target, *, is_baseline: bool) -> Shape:
     """What is timed of `shape`. Wide enough that all harts get their share of its columns."""
+    harts = target.harts
+    if isinstance(shape, MatmulShape) and target.vlen:
+        return sliced(
+            shape, SLICE_WORK * harts, _FEWEST_VECTOR_ROWS, _FEWEST_VECTOR_COLUMNS * harts
+        )
     if not (isinstance(shape, MatmulShape) and shape.is_float):
         return sliced(shape, SLICE_WORK * harts)
     if is_baseline:

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 import tvm_qwen
 from tvm_qwen.cli import flags
 from tvm_qwen.cli.console import Console
-from tvm_qwen.measure.bench_result import HEADER
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--against", metavar="FILE.c", help="your own kernels, in place of the baseline")
     add("--repeat", type=flags.integer(1), default=9, metavar="N", help="rounds (default: 9)")
     add("--full", action="store_true", help="time whole kernels, where slices are the default")
+    add("--count-instructions", action="store_true", help="compare instructions instead of time")
     add("--report", metavar="DIR", help="where to write bench.html and bench.md")
     flags.add_compile_flags(parser)
     flags.add_boot_flags(parser)
@@ -25,6 +25,7 @@ def execute(args: Namespace, console: Console) -> int:
         against=args.against,
         repeat=args.repeat,
         full=args.full,
+        count_instructions=args.count_instructions,
         report=args.report,
         progress=console,
         **flags.boot_flags(args),
@@ -33,7 +34,7 @@ def execute(args: Namespace, console: Console) -> int:
     if args.json:
         console.json(result.to_json())
     else:
-        console.table(result.table(), HEADER)
+        console.table(result.table(), result.header)
         console.print("\n" + "\n".join(result.method))
     for build in result.builds:
         if not build.is_right:

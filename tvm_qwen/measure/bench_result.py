@@ -7,6 +7,7 @@ from typing import Any
 from tvm_qwen.system.text import counted, duration_text, size_text
 
 HEADER = ("pass", "build", "time", "spread", "x floor", "x rival", "error", "memory")
+_COUNTS_HEADER = ("pass", "build", "instructions", "per MAC", "x rival", "error")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class BenchResult:
     floor_ns: float
     harts: int
     measured_on: Mapping[str, str]
+    # Then a nanosecond of a build's `seconds` stands for one instruction of any hart.
+    counts_instructions: bool = False
 
     @property
     def stages(self) -> list[str]:
@@ -64,12 +67,18 @@ class BenchResult:
         seconds, rival = (sum(map(min, weighted(of))) for of in (build, self.builds[0]))
         times = list(map(sum, zip(*weighted(build), strict=True)))
         macs = sum(self.kernels[n].calls * self.kernels[n].macs for n in own)
-        return {
-            "pass": stage,
-            "build": build.name,
+        cost: dict[str, float | None] = {
             "seconds": seconds,
             "spread": (max(times) - min(times)) / seconds,
             "times_floor": macs * self.floor_ns * 1e-9 / seconds,
+        }
+        if self.counts_instructions:
+            count = _instructions(seconds)
+            cost = {"instructions": count, "instructions_per_mac": count / macs if macs else None}
+        return {
+            "pass": stage,
+            "build": build.name,
+            **cost,
             "times_rival": rival / seconds,
             "error": max(build.errors[n] for n in own),
             "is_right": build.is_right,
@@ -81,21 +90,32 @@ class BenchResult:
     def results(self) -> list[dict[str, Any]]:
         return [self.figures(stage, build) for stage in self.stages for build in self.builds]
 
+    @property
+    def header(self) -> tuple[str, ...]:
+        return _COUNTS_HEADER if self.counts_instructions else HEADER
+
     def table(self) -> list[tuple[str, ...]]:
-        """Rows under HEADER."""
-        return [
-            (
-                row["pass"],
-                row["build"],
-                duration_text(row["seconds"]),
-                f"{row['spread']:.0%}",
-                f"{row['times_floor']:.2f}x",
-                f"{row['times_rival']:.2f}x",
-                f"{row['error']:.1e}",
-                size_text(row["memory_bytes"]),
+        """Rows under `header`."""
+        return [self._cells(row) for row in self.results]
+
+    def cost_text(self, seconds: float) -> str:
+        return f"{_instructions(seconds):,}" if self.counts_instructions else duration_text(seconds)
+
+    def _cells(self, row: Mapping[str, Any]) -> tuple[str, ...]:
+        names, compared = (
+            (row["pass"], row["build"]),
+            (f"{row['times_rival']:.2f}x", f"{row['error']:.1e}"),
+        )
+        if self.counts_instructions:
+            per_mac = row["instructions_per_mac"]
+            return (
+                *names,
+                f"{row['instructions']:,}",
+                f"{per_mac:.3f}" if per_mac else "-",
+                *compared,
             )
-            for row in self.results
-        ]
+        time = duration_text(row["seconds"]), f"{row['spread']:.0%}", f"{row['times_floor']:.2f}x"
+        return *names, *time, *compared, size_text(row["memory_bytes"])
 
     @property
     def method(self) -> list[str]:
@@ -110,26 +130,42 @@ class BenchResult:
         machine = f"QEMU {qemu} on {host}" if qemu else host
         tuned = [build for build in self.builds if build.name.endswith(" tuned")]
         recorded = ", ".join(f"{build.kernels_from_records} in {build.name}" for build in tuned)
-        return [
-            f"The model was not run whole, but as its {len(self.kernels)} distinct heavy kernels.",
-            "A time sums these MatMuls and Softmaxes, on seeded data, weighted by their calls.",
-            sizes,
-            f"Kernels from tuning records: {recorded}.",
-            "Error is against float64, relative to the largest result.",
+        cost = "count" if self.counts_instructions else "time"
+        closing = [
             "Memory is the peak of the process that ran these kernels.",
             f"FMA floor {self.floor_ns:.2f} ns; {counted(self.harts, 'hart')}; {machine}.",
         ]
+        if self.counts_instructions:
+            closing = [
+                f"Instructions of all harts together; {counted(self.harts, 'hart')}; {machine}."
+            ]
+        return [
+            f"The model was not run whole, but as its {len(self.kernels)} distinct heavy kernels.",
+            f"A {cost} sums these MatMuls and Softmaxes, on seeded data, weighted by their calls.",
+            sizes,
+            f"Kernels from tuning records: {recorded}.",
+            "Error is against float64, relative to the largest result.",
+            *closing,
+        ]
 
     def to_json(self) -> dict[str, Any]:
-        kernels = [
-            vars(kernel) | {"seconds": {b.name: b.seconds[n] for b in self.builds}}
-            for n, kernel in enumerate(self.kernels)
-        ]
+        def costs(n: int) -> dict[str, Any]:
+            if self.counts_instructions:
+                return {
+                    "instructions": {b.name: _instructions(b.seconds[n][0]) for b in self.builds}
+                }
+            return {"seconds": {b.name: b.seconds[n] for b in self.builds}}
+
+        kernels = [vars(kernel) | costs(n) for n, kernel in enumerate(self.kernels)]
         return {
             "results": self.results,
             "kernels": kernels,
-            "floor_ns": self.floor_ns,
+            "floor_ns": None if self.counts_instructions else self.floor_ns,
             "harts": self.harts,
             "measured_on": self.measured_on,
             "method": " ".join(self.method),
         }
+
+
+def _instructions(seconds: float) -> int:
+    return round(seconds * 1e9)

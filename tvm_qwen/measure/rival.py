@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tvm_qwen.compiler.passes.workspace import side_by_side
 from tvm_qwen.measure.c_package import c_package
@@ -16,13 +17,25 @@ from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.toolchain import Toolchain
 
 BASELINE = Path(__file__).with_name("baseline.c")
-# The built-in rivals, each the baseline under some definitions. Ratios are to the first.
-BUILT_IN = {"hand-written": "", "hand-written doubles": "#define SUM_IN_DOUBLES\n"}
-
+VECTOR_BASELINE = Path(__file__).with_name("baseline_rvv.c")
 _HEADER = Path(__file__).with_name("bench.h")
 _PADDING = 64  # BENCH_PADDING
 _STACK_BYTES = 1 << 20
 _MAX_SOURCE_BYTES = 16 << 20
+
+
+class Rival(NamedTuple):
+    name: str
+    path: Path
+    defines: str = ""
+
+
+def built_in(vlen: int | None) -> list[Rival]:
+    """Ratios are to the first. Summing in doubles is a gain only for scalar code under QEMU."""
+    scalar = Rival("hand-written", BASELINE)
+    if vlen:
+        return [Rival("hand-written RVV", VECTOR_BASELINE), scalar]
+    return [scalar, Rival("hand-written doubles", BASELINE, "#define SUM_IN_DOUBLES\n")]
 
 
 def read_source(path: Path) -> str:
@@ -34,13 +47,9 @@ def read_source(path: Path) -> str:
 
 
 def build_rival(
-    output: Path,
-    path: Path,
-    slices: Sequence[KernelSlice],
-    toolchain: Toolchain,
-    harts: int,
-    defines: str = "",
+    output: Path, rival: Rival, slices: Sequence[KernelSlice], toolchain: Toolchain, harts: int
 ) -> Package:
+    _, path, defines = rival
     packed, state_bytes = side_by_side({s.name: _packed_bytes(s.timed) for s in slices})
     entries = [entry for s in slices for entry in _entries(s, packed[s.name])]
     files = {"bench.h": _HEADER.read_text(), "rival.c": defines + read_source(path)}
@@ -48,7 +57,7 @@ def build_rival(
     try:
         return c_package(output, toolchain, harts, entries, files, **sizes)
     except TvmQwenError as error:
-        if path == BASELINE or "the C compiler" not in str(error):
+        if path in (BASELINE, VECTOR_BASELINE) or "the C compiler" not in str(error):
             raise
         problem = str(error).replace("src/rival.c", str(path))
         raise InputError(f"--against {path} must implement {_HEADER}, but {problem}") from None

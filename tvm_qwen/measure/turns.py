@@ -57,6 +57,8 @@ def interleave(
                 build.slices[n].load(guest)
                 build.seconds[n].append(math.inf)
             if done == 0:
+                for build, guest in booted:  # not timed, since QEMU translates the code in it
+                    build.slices[n].seconds(guest)
                 _check(booted, n)
             for turn in range(_TURNS if work(kernel.timed) < _LONG_WORK else 1):
                 first = (done + turn) % len(booted)
@@ -67,12 +69,23 @@ def interleave(
     progress.advance("Timing", rounds * len(kernels), rounds * len(kernels))
 
 
+def count(timed_builds: Sequence[TimedBuild], guests: Sequence[Guest], progress: Progress) -> None:
+    """For guests that count instructions. A count has no noise, so each kernel runs once."""
+    booted, kernels = list(zip(timed_builds, guests, strict=True)), timed_builds[0].slices
+    for n, kernel in enumerate(kernels):
+        progress.advance("Counting", n, len(kernels), describe(kernel.shape))
+        for build, guest in booted:
+            build.slices[n].load(guest)
+            build.seconds.append([build.slices[n].seconds(guest)])
+        _check(booted, n)
+    progress.advance("Counting", len(kernels), len(kernels))
+
+
 def _check(booted: Sequence[tuple[TimedBuild, Guest]], kernel: int) -> None:
-    """Notes each error from a run that is not timed, since QEMU translates the code in it."""
+    """Notes the error of each build's latest run."""
     rights = {part: expected(part) for part in {c.slices[kernel].timed for c, _ in booted}}
     for build, guest in booted:
         kernel_slice = build.slices[kernel]
-        kernel_slice.seconds(guest)
         right = rights[kernel_slice.timed]
         error = np.abs(kernel_slice.result(guest) - right).max() / np.abs(right).max()
         build.errors.append(float(error) if np.isfinite(error) else math.inf)

@@ -9,7 +9,6 @@ from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.lower_matmul import distinct, matmul_groups
 from tvm_qwen.compiler.passes.phases import run_passes
-from tvm_qwen.compiler.passes.recognize import recognize
 from tvm_qwen.measure.slices import ROW_OPERATORS, Shape
 from tvm_qwen.schedules.choices import Chooser, MatmulShape
 
@@ -31,7 +30,9 @@ class Use:
 
 def kernel_uses(entries: Sequence[Function], context: Context) -> list[Use]:
     """An entry and its head make one pass: forward, or prefill and decode."""
-    entries = [recognize(entry) for entry in entries]
+    phases: dict[str, Sequence[Function]] = {}
+    calls = run_passes(entries, context, phases.__setitem__)
+    entries = phases["recognized"]
     owners: dict[tuple[str, Group, Shape], list[str]] = defaultdict(list)
     for group in matmul_groups(entries, context.numerics).values():
         for var, shape in group.items():
@@ -39,7 +40,6 @@ def kernel_uses(entries: Sequence[Function], context: Context) -> list[Use]:
             node, module = entry.origins[var]
             owners[_stage(entry.name), tuple(distinct(group)), shape].append(module or node)
 
-    calls = run_passes(entries, context)
     row_shapes = {kernel.name: kernel.row_shape for kernel in calls.kernels}
     for flat in calls.entries:
         for call in flat.calls:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from tvm_qwen.measure.bench_result import HEADER, BenchResult
+from tvm_qwen.measure.bench_result import BenchResult
 from tvm_qwen.reports.charts import bar_chart
 from tvm_qwen.reports.page import Page
-from tvm_qwen.system.text import duration_text
 from tvm_qwen.system.whole_file import write_whole
 
 REPORT = "bench.html"
@@ -16,10 +15,16 @@ def write_report(folder: Path, model: str, result: BenchResult) -> None:
     for build in result.builds:
         if not build.is_right:
             page.banner("WRONG", f"{build.name} is off by {max(build.errors):.1e}.", "bad")
-    speeds = [(f"{row['pass']}: {row['build']}", row["times_floor"]) for row in result.results]
-    page.heading("Speed, in multiples of the FMA floor")
-    page.chart(bar_chart(speeds, "multiples of the FMA floor", "{:.2f}x".format))
-    page.table(HEADER, result.table())
+    rows_by_name = {f"{row['pass']}: {row['build']}": row for row in result.results}
+    if result.counts_instructions:
+        counts = [(name, row["instructions_per_mac"] or 0) for name, row in rows_by_name.items()]
+        page.heading("Instructions for a multiply-accumulate")
+        page.chart(bar_chart(counts, "instructions; fewer is better", "{:.3f}".format))
+    else:
+        speeds = [(name, row["times_floor"]) for name, row in rows_by_name.items()]
+        page.heading("Speed, in multiples of the FMA floor")
+        page.chart(bar_chart(speeds, "multiples of the FMA floor", "{:.2f}x".format))
+    page.table(result.header, result.table())
     page.paragraph(" ".join(result.method))
 
     page.heading("One call of each kernel")
@@ -27,7 +32,7 @@ def write_report(folder: Path, model: str, result: BenchResult) -> None:
         (
             *(kernel.stage, kernel.name, kernel.calls),
             *(kernel.timed_as, kernel.timed_in_integers_as),
-            *(duration_text(min(build.seconds[n])) for build in result.builds),
+            *(result.cost_text(min(build.seconds[n])) for build in result.builds),
         )
         for n, kernel in enumerate(result.kernels)
     ]
