@@ -57,7 +57,9 @@ class Harness:
     models: SeededModels
     scratch: Path
     floor: FmaFloor
+    qemu10_folder: Path
     missed: list[str] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def compiled(self, model: Path, *flags: object, harts: int = 1) -> Iterator[Finished]:
@@ -82,6 +84,11 @@ class Harness:
             verdict = f"{target:9} {'met' if is_met else 'MISSED'}"
             self.missed += [] if is_met else [name]
         print(f"  {name:46} {value:9.4g} {unit:9} {verdict:17} {note}".rstrip(), flush=True)
+
+    def skip(self, name: str, reason: str) -> None:
+        """For a target that this machine cannot check, and which is therefore not met."""
+        self.not_run.append(name)
+        print(f"  {name:46} NOT RUN: {reason}", flush=True)
 
     def speed(self, name: str, macs: float, seconds: float, at_least: float | None = None) -> None:
         """Against the floor at its fastest. FP32 code would have met the noise of the mean."""

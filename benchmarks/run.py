@@ -7,15 +7,16 @@ from pathlib import Path
 from decoding import batch, decode, int8, large
 from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
-from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, SeededModels
+from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from tiles import tiles
 from tuners import tuning
 from tvm_qwen.measure.floor import fma_floor
 from tvm_qwen.measure.host import measured_on
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
+from vectors import vectors
 
-DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, tuning)
+DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, vectors, tuning)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
 
 
@@ -28,6 +29,7 @@ def main() -> int:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but fp32")
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER, metavar="DIR")
     parser.add_argument("--layers", type=int, default=FULL_LAYERS, help="fewer, for a quick try")
+    parser.add_argument("--qemu10", type=Path, default=ROOT / "build/qemu10", metavar="DIR")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
@@ -37,13 +39,15 @@ def main() -> int:
     models.mkdir(parents=True, exist_ok=True)
     # Beside the models, since the system's temporary folder may be memory.
     with tempfile.TemporaryDirectory(dir=models) as scratch, fma_floor(toolchain) as floor:
-        harness = Harness(SeededModels(models, args.layers), Path(scratch), floor)
+        harness = Harness(SeededModels(models, args.layers), Path(scratch), floor, args.qemu10)
         print(f"FMA floor {floor.sample():.1f} ns; models of {args.layers} layers")
         for section in [SECTIONS[name] for name in args.sections] or DEFAULT:
             print(f"\n{section.__name__}: {section.__doc__}", flush=True)
             section(harness)
-    print(f"\nMissed: {'; '.join(harness.missed)}" if harness.missed else "\nEvery target is met.")
-    return 1 if harness.missed else 0
+    failures = {"Missed": harness.missed, "Not run": harness.not_run}
+    lines = [f"{kind}: {'; '.join(names)}" for kind, names in failures.items() if names]
+    print("", *(lines or ["Every target is met."]), sep="\n")
+    return 1 if lines else 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,145 @@
+"""The vector kernels: their instructions, a model of their cycles, and their speed under QEMU."""
+
+import contextlib
+import dataclasses
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import tvm_qwen
+from core_model import cycles, inner_loop
+from harness import Harness
+from seeded_models import ROOT
+from tvm_qwen.generation.answer import Completion
+from tvm_qwen.generation.engine import Engine
+from tvm_qwen.generation.sampling import Sampling
+from tvm_qwen.package.metadata import IMAGE
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.tiles import tiles_by_kernel
+from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
+
+_LAYERS, _VOCABULARY, _PROMPT_TOKENS, _TIMED_TOKENS = 2, 2048, 64, 17
+_COUNTED_VLEN, _TIMED_VLEN = 256, 1024
+_MOST_INSTRUCTIONS = {
+    "fp32": {"prefill": 0.10, "decode": 0.12},
+    "int8": {"prefill": 0.13, "decode": 0.15},
+}
+_CORE, _FEWEST_MACS_A_CYCLE = "spacemit-x60", 5.5
+_LEAST_SPEEDUP = {"prefill": 2, "decode": 1.3}
+# An older QEMU takes many seconds over one round, and has no target to meet.
+_ROUNDS, _ROUNDS_BEFORE_10 = 9, 2
+
+
+def vectors(h: Harness) -> None:
+    """RVV against scalar code, on two layers of Qwen3-0.6B's shapes and a vocabulary of 2,048."""
+    print(
+        f"  Counts are of a {_PROMPT_TOKENS}-token prefill and the next token, with attention, "
+        "sampler and token loop,\n  over the multiply-accumulates of the linear layers, without "
+        "padding, and of the head for one row."
+    )
+    with _compiled(h, "fp32", None) as scalar, _compiled(h, "fp32", _COUNTED_VLEN) as vector:
+        _instructions(h, "fp32", scalar, vector)
+        _modelled_loop(h, vector)
+    with _compiled(h, "int8", None) as scalar:
+        with _compiled(h, "int8", _COUNTED_VLEN) as vector:
+            _instructions(h, "int8", scalar, vector)
+        with _compiled(h, "int8", _TIMED_VLEN) as vector:
+            _emulation(h, scalar, vector)
+
+
+@contextlib.contextmanager
+def _compiled(h: Harness, numerics: str, vlen: int | None) -> Iterator[Package]:
+    models = dataclasses.replace(h.models, layers=_LAYERS, vocabulary=_VOCABULARY)
+    flags = "--numerics", numerics, "--max-length", 256, *(("--vlen", vlen) if vlen else ())
+    with h.compiled(models.checkpoint(), *flags) as compiled:
+        yield Package.open(compiled.result["package"])
+
+
+def _prompt(seed: int) -> list[int]:
+    return [*map(int, np.random.default_rng(seed).integers(0, _VOCABULARY, _PROMPT_TOKENS))]
+
+
+def _required(*words: object) -> Path | None:
+    """The program that scripts/require.sh provides. If it cannot, it has said why."""
+    line = [str(word) for word in (ROOT / "scripts/require.sh", *words)]
+    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
+    return None if done.returncode else Path(done.stdout.strip())
+
+
+def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package) -> None:
+    sampling = Sampling(max_new_tokens=2, seed=0)
+    plain, ours = (
+        tvm_qwen.generate(package, [_prompt(0)], sampling, count_instructions=True)
+        for package in (scalar, vector)
+    )
+    _check_same_tokens([*plain, *ours])
+    assert plain.profile
+    assert ours.profile
+    for phase, most in _MOST_INSTRUCTIONS[numerics].items():
+        before, after = (each.phases[phase].profile.total for each in (plain.profile, ours.profile))
+        assert after.ns_per_mac
+        name = f"{numerics} {phase} at VLEN {_COUNTED_VLEN}"
+        note = f"scalar {before.ns_per_mac:.3f}; {after.macs:,} MACs"
+        h.figure(name, after.ns_per_mac, "instr/MAC", at_most=most, note=note)
+
+
+def _modelled_loop(h: Harness, package: Package) -> None:
+    """The slowest of the tiles that prefill's MatMuls call."""
+    name = f"fp32 inner loop on a model of {_CORE}"
+    if not (llvm_mca := _required("llvm-mca")):
+        h.skip(name, "llvm-mca 22 is missing")
+        return
+    by_kernel, calls = tiles_by_kernel(package.extras), package.program.entry("prefill").calls
+    rates = []
+    for tile in {tile for call in calls if call.macs for tile in by_kernel[call.kernel]}:
+        if not (loop := inner_loop(llvm_mca, package.path / IMAGE, tile.name)):
+            rates.append((0.0, f"{tile.name} has no loop of vfmacc"))
+            continue
+        macs = loop.products * min(loop.lanes(_COUNTED_VLEN), tile.columns)
+        note = f"llvm-mca, not a measurement; {tile.name}, {len(loop.body) / macs:.3f} instr/MAC"
+        rates.append((macs / cycles(llvm_mca, loop, _CORE), note))
+    rate, note = min(rates)
+    h.figure(name, rate, "MAC/cycle", at_least=_FEWEST_MACS_A_CYCLE, note=note)
+
+
+def _emulation(h: Harness, scalar: Package, vector: Package) -> None:
+    installed, qemu10 = Path(find_qemu()), _required("qemu10", h.qemu10_folder)
+    if qemu10:
+        _speedup(h, scalar, vector, qemu10, _ROUNDS, _LEAST_SPEEDUP)
+    else:
+        h.skip(f"int8 at VLEN {_TIMED_VLEN} on QEMU 10", "QEMU 10 is missing")
+    if installed != qemu10:
+        _speedup(h, scalar, vector, installed, _ROUNDS_BEFORE_10, {})
+
+
+def _speedup(
+    h: Harness, scalar: Package, vector: Package, qemu: Path, rounds: int, least: dict[str, float]
+) -> None:
+    """The fastest of each build's turns, by the host's clock. New prompts find nothing cached."""
+    sampling, turns = Sampling(max_new_tokens=_TIMED_TOKENS, seed=0), []
+    with Engine(scalar, qemu=qemu) as first, Engine(vector, qemu=qemu) as second:
+        for seed in range(rounds):
+            turns.append(
+                [next(each.generate([_prompt(seed)], sampling)) for each in (first, second)]
+            )
+            _check_same_tokens(turns[-1])
+    plain, ours = map(_fastest, zip(*turns, strict=True))
+    for phase in plain:
+        name = f"int8 {phase} at VLEN {_TIMED_VLEN}, QEMU {qemu_version_text(qemu)}"
+        note = f"{ours[phase] * 1e3:,.1f} ms against {plain[phase] * 1e3:,.1f} ms"
+        h.figure(name, plain[phase] / ours[phase], "x scalar", at_least=least.get(phase), note=note)
+
+
+def _fastest(answers: Sequence[Completion]) -> dict[str, float]:
+    whole = (answer for answer in answers if len(answer.token_ids) == _TIMED_TOKENS)
+    return {
+        "prefill": min(answer.prefill_seconds for answer in answers),
+        "decode": min(answer.decode_seconds for answer in whole) / (_TIMED_TOKENS - 1),
+    }
+
+
+def _check_same_tokens(answers: Sequence[Completion]) -> None:
+    if len({answer.token_ids for answer in answers}) > 1:
+        raise SystemExit("the vector build does not give the scalar build's tokens")
