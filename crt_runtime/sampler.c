@@ -3,12 +3,14 @@
  *
  * Logits are compared by integer keys. One pass notes the highest key in each group of neighbours,
  * which lets later passes skip most groups. Top-k and top-p each come down to the lowest key to
- * keep, which a radix search finds. */
+ * keep, which a radix search finds. The size of a group changes no token. */
 #include "tq_sampler.h"
 
 #include <float.h>
 #include <stdbool.h>
 #include <stddef.h>
+
+#include "tq_vector.h"
 
 #define MAX_GROUPS 4096
 #define BUCKETS 2048
@@ -63,17 +65,53 @@ static uint32_t group_end(const struct row *row, uint32_t group) {
   return end < row->count ? end : row->count;
 }
 
+#ifdef TQ_VLEN
+#define LANES (TQ_VLEN / 16)
+
+static int32_t highest_key(const float *logit, const float *end) {
+  float peak = *logit;
+  for (size_t vl; logit < end; logit += vl) {
+    vl = __riscv_vsetvl_e32m2((size_t)(end - logit));
+    peak = tq_larger_fold(peak, __riscv_vle32_v_f32m2(logit, vl), vl);
+  }
+  return key_of(peak);
+}
+
+/* The first group from this one on with a key of `low` or more, or else the number of groups. */
+static inline uint32_t next_group(const struct row *row, uint32_t group, int32_t low) {
+  if (group < row->groups && key_of(row->peaks[group]) >= low) return group;
+  for (size_t vl; group < row->groups; group += vl) {
+    vl = __riscv_vsetvl_e32m2(row->groups - group);
+    vfloat32m2_t peaks = __riscv_vle32_v_f32m2(row->peaks + group, vl);
+    long lane = __riscv_vfirst(__riscv_vmnot(__riscv_vmflt(peaks, value_of(low), vl), vl), vl);
+    if (lane >= 0) return group + (uint32_t)lane;
+  }
+  return group;
+}
+#else
+#define LANES 1
+
+static int32_t highest_key(const float *logit, const float *end) {
+  int32_t peak = INT32_MIN;
+  for (; logit < end; logit++) {
+    if (key_of(*logit) > peak) peak = key_of(*logit);
+  }
+  return peak;
+}
+
+static inline uint32_t next_group(const struct row *row, uint32_t group, int32_t low) {
+  while (group < row->groups && key_of(row->peaks[group]) < low) group++;
+  return group;
+}
+#endif
+
 static struct row survey(const float *logits, uint32_t count) {
   static float peaks[MAX_GROUPS];
-  uint32_t group_size = (count + MAX_GROUPS - 1) / MAX_GROUPS;
+  uint32_t group_size = (count + MAX_GROUPS * LANES - 1) / (MAX_GROUPS * LANES) * LANES;
   uint32_t groups = (count + group_size - 1) / group_size;
   struct row row = {logits, count, group_size, groups, peaks, INT32_MIN};
   for (uint32_t group = 0; group < groups; group++) {
-    int32_t peak = INT32_MIN;
-    const float *end = logits + group_end(&row, group);
-    for (const float *logit = logits + group * group_size; logit < end; logit++) {
-      if (key_of(*logit) > peak) peak = key_of(*logit);
-    }
+    int32_t peak = highest_key(logits + group * group_size, logits + group_end(&row, group));
     peaks[group] = value_of(peak);
     if (peak > row.top) row.top = peak;
   }
@@ -82,10 +120,9 @@ static struct row survey(const float *logits, uint32_t count) {
 
 /* Runs its body with the `id` and `key` of each token whose key is `low` or more, by id. */
 #define FOR_EACH_TOKEN(row, low, id, key)                                                    \
-  for (uint32_t group = 0; group < (row)->groups; group++)                                   \
-    if (key_of((row)->peaks[group]) >= (low))                                                \
-      for (size_t id = group * (row)->group_size, end = group_end(row, group); id < end; id++) \
-        for (int32_t key = key_of((row)->logits[id]), once = key >= (low); once; once = 0)
+  for (uint32_t group = 0; (group = next_group(row, group, low)) < (row)->groups; group++)   \
+    for (size_t id = group * (row)->group_size, end = group_end(row, group); id < end; id++) \
+      for (int32_t key = key_of((row)->logits[id]), once = key >= (low); once; once = 0)
 
 static inline int64_t octaves_of(struct scale scale, int32_t key) {
   int64_t sign = key >> 31, magnitude = (key ^ sign) - sign;

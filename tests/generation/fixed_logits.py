@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 
+from agnostic import agnostic_qemu
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.generation.scheduler import Plan, Sequence
 from tvm_qwen.generation.token_loop import TokenLoop
@@ -54,7 +55,7 @@ class FixedLogits:
 
 
 @contextlib.contextmanager
-def booted(folder, vocab_size, rows, end_ids=(), target="qemu-virt"):
+def booted(folder, vocab_size, rows, end_ids=(), target="qemu-virt", vlen=None):
     shapes = {
         **dict.fromkeys(["token_ids", "positions", "sequences", "picks"], (rows,)),
         "block_table": (rows, 1),
@@ -79,9 +80,9 @@ def booted(folder, vocab_size, rows, end_ids=(), target="qemu-virt"):
         sources={"model.c": "".join(f"#define {k} {v}\n" for k, v in macros.items()) + SOURCE},
         weights=[],
         memory_map=plan_memory(board, 1, [], size, 8, 8, 0),
-        toolchain=Toolchain(board),
+        toolchain=Toolchain(board, vlen=vlen),
         options={},
         extras={"language_model": facts},
     )
-    with Guest(package, timeout=60) as guest:
+    with Guest(package, qemu=agnostic_qemu(folder) if vlen else None, timeout=60) as guest:
         yield FixedLogits(guest, tensors["fixed"])

@@ -1,5 +1,6 @@
 """The guest's sampler and token loop, on QEMU, over logits that the tests choose."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -108,6 +109,23 @@ def test_greedy_ties_go_to_the_lowest_id(large, best):
     logits = np.full(LARGE, -3.0)
     logits[best] = -2
     assert large.draw(logits, GREEDY, [0]) == best[0]
+
+
+@pytest.mark.parametrize(("vlen", "vocab_size"), [(128, LARGE), (1024, LARGE), (1024, SMALL)])
+def test_a_vector_build_draws_the_same_tokens(small, large, vlen, vocab_size, tmp_path):
+    rng = np.random.default_rng(vlen)
+    rows = [
+        rng.normal(0, 4, vocab_size),
+        rng.normal(-40, 4, vocab_size).round(),
+        rng.choice([0.0, -0.0, -50], vocab_size, p=[0.02, 0.02, 0.96]),
+        np.arange(vocab_size) - 1e6,
+    ]
+    options = [(0, 0, 1), (0.6, 20, 0.95), (1, 0, 0.9), (1.5, vocab_size // 30, 1)]
+    scalar = small if vocab_size == SMALL else large
+    with booted(tmp_path, vocab_size, 4, vlen=vlen) as vector:
+        for logits, each in itertools.product(rows, options):
+            request = logits, SamplerSettings(1, *each), range(4)
+            np.testing.assert_array_equal(vector.draw(*request), scalar.draw(*request))
 
 
 def test_both_zeros_tie(small):

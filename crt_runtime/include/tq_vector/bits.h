@@ -8,10 +8,12 @@
 #include "../tq_math/bits.h"
 
 TQ_INLINE vfloat32m2_t tq_float_v(vuint32m2_t bits, size_t vl) {
+  (void)vl;
   return __riscv_vreinterpret_f32m2(bits);
 }
 
 TQ_INLINE vuint32m2_t tq_bits_v(vfloat32m2_t value, size_t vl) {
+  (void)vl;
   return __riscv_vreinterpret_u32m2(value);
 }
 

@@ -122,7 +122,10 @@ TQ_INLINE vint64m4_t tq_abs_signed_v(vint64m4_t x, size_t vl) {
   return __riscv_vmax(x, tq_negative_signed_v(x, vl), vl);
 }
 
-TQ_INLINE vuint64m4_t tq_abs_unsigned_v(vuint64m4_t x, size_t vl) { return x; }
+TQ_INLINE vuint64m4_t tq_abs_unsigned_v(vuint64m4_t x, size_t vl) {
+  (void)vl;
+  return x;
+}
 
 TQ_INLINE vint64m4_t tq_sign_signed_v(vint64m4_t x, size_t vl) {
   return __riscv_vmin(__riscv_vmax(x, -1, vl), 1, vl);
