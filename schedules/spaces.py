@@ -14,12 +14,17 @@ from tvm.script.ir_builder import tirx as T
 
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.formats import FORMATS
-from tvm_qwen.schedules.tiles.registry import is_fast, tile_sizes
+from tvm_qwen.schedules.tiles.registry import (
+    SCALAR_ROWS,
+    is_fast,
+    is_scalar,
+    search_sizes,
+    tile_sizes,
+)
 from tvm_qwen.target.target import Target
 
 PANELS = (4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
 TILES_ACROSS_PANEL = (1, 2, 3, 4)
-TILE_ROWS = (1, 2, 3, 4, 5, 6, 8)
 # In tiles. A task's blocks decide what stays in the host's caches and in QEMU's TLB.
 ROW_BLOCKS = (2, 4, 8, 16, 32, 64)
 COLUMN_BLOCKS = (1, 2, 4, 8, 16, 32)
@@ -52,10 +57,12 @@ class MatmulSpace:
     def __init__(self, shapes: Sequence[MatmulShape], target: Target) -> None:
         self._shapes, self._chooser = shapes, Chooser(target)
         self._defaults = self._chooser.matmuls(shapes)
-        self._sizes = tile_sizes(target, shapes[0].format)
+        format = shapes[0].format
+        self._sizes = [] if is_scalar(target, format) else search_sizes(target, format)
+        self._is_sized = bool(tile_sizes(target, format))
         self._panels: Sequence[int] = PANELS
         self._across: Sequence[int] = TILES_ACROSS_PANEL
-        self._winograd = [1, 0] if shapes[0].format.winograd else [1]
+        self._winograd = [1, 0] if format.winograd else [1]
         if self._sizes:
             widths = [columns for _, columns in self._sizes]
             self._panels = sorted({math.lcm(*widths), *(n * k for n in widths for k in (1, 2))})
@@ -69,7 +76,7 @@ class MatmulSpace:
         panel = _sample(sch, self._panels, plans[0].panel if plans else None)
         for n, shape in enumerate(self._shapes):
             options = (
-                sorted(dict(self._sizes)) or [rows for rows in TILE_ROWS if rows <= shape.rows],
+                self._rows(shape),
                 self._across,
                 ROW_BLOCKS if shape.rows > 1 else [1],
                 COLUMN_BLOCKS,
@@ -92,6 +99,11 @@ class MatmulSpace:
             # A trace cannot branch on a decision, so these two are left as marks.
             sch.annotate(block, "rows_first", rows_first)
             sch.annotate(block, "winograd", winograd)
+
+    def _rows(self, shape: MatmulShape) -> list[int]:
+        """More rows than a product has are worth trying only if a tile cannot be cut down."""
+        options = sorted(dict(self._sizes)) or SCALAR_ROWS
+        return [rows for rows in options if self._is_sized or rows <= shape.rows]
 
     def plans(self, values: Iterator[int]) -> tuple[MatmulPlan, ...] | None:
         panel, plans = next(values), []
@@ -123,7 +135,9 @@ class MatmulSpace:
         # A tile under half the default's size loads so much more that it cannot win.
         tile = plan.tile(shape.numerics)
         is_large = 2 * tile.rows * tile.columns >= default.tile_rows * default.tile_columns
-        return bool(self._sizes) or (is_large and is_fast(self._chooser.target, tile))
+        if self._sizes:
+            return self._is_sized or (is_large and (tile.rows, tile.columns) in self._sizes)
+        return is_large and is_fast(self._chooser.target, tile)
 
 
 class RowSpace:

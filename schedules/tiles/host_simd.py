@@ -81,7 +81,9 @@ class _Int8(_WholeRegisters):
         dots = range(len(p.rows) * p.lmul)
         p.emit(*(f"vmv.v.i v{n}, 0" for n in dots))
         p.routine.clear(p.scalars)
-        lines = _LOADED // p.lmul if p.tile.panel == len(p.columns) else 1
+        # A taller pass gains less by fewer loads than it loses by the length of its loop.
+        is_short_run = p.tile.panel == len(p.columns) and len(p.rows) <= 2
+        lines = _LOADED // p.lmul if is_short_run else 1
         p.emit(f"li {p.count}, {WEIGHT_LINES}")
         with p.repeat(p.count, lines):
             p.emit(f"vl{lines * p.lmul}re8.v v{_FIRST_LOADED}, ({p.rhs})", *[p.next_line()] * lines)
@@ -96,12 +98,6 @@ class _Int8(_WholeRegisters):
 
     def _multiply(self, p: Pass, line: int) -> None:
         t0, a, first = p.routine.t0, p.temporaries, self._first_shifted(p.lmul)
-        words = [
-            [_FIRST_LOADED + line * p.lmul + n, *range(first + 3 * n, first + 3 * n + 3)]
-            for n in range(p.lmul)
-        ]
-        for word, *shifted in words:
-            p.emit(*(f"vsrl.vi v{v}, v{word}, {8 * k}" for k, v in enumerate(shifted, 1)))
         for row, activations in enumerate(p.scalars):
             # Only the low half of a scalar counts, so a pair serves as its first.
             p.emit(*(f"ld {a[k]}, {p.lhs_offset(row, 4 * line + k)}({p.lhs})" for k in (0, 2)))
@@ -109,9 +105,13 @@ class _Int8(_WholeRegisters):
             p.emit(*(f"add {activations}, {activations}, {each}" for each in a))
             for k in (3, 2, 1):
                 p.emit(f"slli {t0}, {a[k - 1]}, 8", f"sub {a[k]}, {a[k]}, {t0}")
-            for n, factors in enumerate(words):
-                for factor, scalar in zip(factors, a, strict=True):
-                    _accumulate(p, row * p.lmul + n, factor, scalar)
+            for n in range(p.lmul):
+                word = _FIRST_LOADED + line * p.lmul + n
+                for k, factor in enumerate([word, *range(first + 3 * n, first + 3 * n + 3)]):
+                    # Shifted where it is first used, while QEMU still has it in host registers.
+                    if k and not row:
+                        p.emit(f"vsrl.vi v{factor}, v{word}, {8 * k}")
+                    _accumulate(p, row * p.lmul + n, factor, a[k])
 
     def _add_scaled(self, p: Pass) -> None:
         half, even = p.routine.t1, self._first_shifted(p.lmul)

@@ -12,13 +12,16 @@ from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
 from tvm_qwen.target.target import Target
 
 # What is tried of a tile that names no sizes of its own.
-_SCALAR_ROWS = (1, 2, 3, 4, 5, 6, 8)
+SCALAR_ROWS = (1, 2, 3, 4, 5, 6, 8)
 _SCALAR_COLUMNS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
 
 
 @functools.cache
 def _built_in() -> list[Tile]:
-    """A tile that needs more of the target makes more of it, and so comes first."""
+    """A tile that needs more of the target makes more of it, and so comes first.
+
+    Among equals, the order is that of their modules' names.
+    """
     tiles = collect("tvm_qwen.schedules.tiles", "TILES")
     return sorted(tiles, key=lambda tile: (tile.vlen is None, -len(tile.needs)))
 
@@ -61,7 +64,7 @@ def search_sizes(target: Target, format: WeightFormat) -> list[Size]:
     """The sizes that are worth a tuner's time. A panel is any multiple of their columns."""
     if named := {size for tile in tiles_for(target, format) for size in tile.costs}:
         return sorted(named)
-    sizes = itertools.product(_SCALAR_ROWS, _SCALAR_COLUMNS)
+    sizes = itertools.product(SCALAR_ROWS, _SCALAR_COLUMNS)
     return [(m, n) for m, n in sizes if is_fast(target, TileShape(format, m, n, n))]
 
 

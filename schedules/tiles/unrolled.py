@@ -4,9 +4,11 @@ from tvm_qwen.schedules.formats.floats import FMA_BLOCK, FUSED, SEQUENTIAL
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 
 _FLOAT_REGISTERS = 32
+# A larger tile is not worth its time in the C compiler, and is left to the plain loops.
+_MOST_SUMS = 2048
 
 
-def _fused(shape: TileShape) -> str:
+def _fused(shape: TileShape) -> str | None:
     cells, advance = _cells(shape), _advance(shape)
     return _function(
         shape,
@@ -20,7 +22,7 @@ def _fused(shape: TileShape) -> str:
     )
 
 
-def _sequential(shape: TileShape) -> str:
+def _sequential(shape: TileShape) -> str | None:
     cells = _cells(shape)
     return _function(
         shape,
@@ -40,7 +42,9 @@ def _advance(shape: TileShape) -> str:
     return f"lhs += {shape.rows}, rhs += {shape.panel}"
 
 
-def _function(shape: TileShape, *body: str) -> str:
+def _function(shape: TileShape, *body: str) -> str | None:
+    if shape.rows * shape.columns > _MOST_SUMS:
+        return None
     return "\n".join([f"{shape.prototype} {{", *(f"  {line}" for line in body), "}", ""])
 
 

@@ -41,6 +41,7 @@ def test_one_product_in_every_way(numerics):
         {"matmul_tile": (1, 2) if numerics == "int8" else (1, 1), "harts": 4},
         {"target": "host", "harts": 3},
         {"vlen": 256, "harts": 2},
+        {"vlen": 128, "matmul_tile": (9, 38), "matmul_rhs_layout": "original"},
     ]
     if numerics in ("fixed", "int8"):  # the float modes have only portable tiles
         ways += [

@@ -1,16 +1,19 @@
 """Every generated tile against its format's plain loops, and what plans make of the vector ones."""
 
+import re
 import shutil
 
 import pytest
 
+import tvm_qwen
 from tvm_qwen.compiler.codegen.tiles import tile_checks
 from tvm_qwen.measure.c_package import c_package
 from tvm_qwen.package.program import Call, Entry
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import Chooser, MatmulShape, attention_tile
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype
-from tvm_qwen.schedules.tiles.registry import implement
+from tvm_qwen.schedules.tiles.registry import implement, search_sizes
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.target.board import VLENS
@@ -54,12 +57,12 @@ def check_at_boot(target, sizes, folder, qemu, edit=lambda source: source):
 def sizes_to_check(vlen):
     """Each LMUL, full and short of full, and tiles of several passes down and across."""
     lanes = vlen // 32
-    sizes = [(1, 8 * lanes), (2, 4 * lanes), (1, 5 * lanes + 1), (14, 3), (3, lanes + 1)]
+    sizes = [(1, 8 * lanes), (2, 3 * lanes), (3, lanes + 1), (14, 3)]
     if vlen == 128:  # the same code as at other lengths, on the fewest columns
-        sizes += [(13, 4 * lanes), (7, 8 * lanes), (32, 2 * lanes), (2, 19 * lanes + 2)]
+        sizes += [(13, 4 * lanes), (7, 8 * lanes), (32, 2 * lanes), (2, 13 * lanes + 1)]
     every = [(format, *size) for format in FORMATS.values() for size in sizes]
     if vlen == 1024:  # host_simd.py's
-        every += [(FORMATS["int8"], *size) for size in ((1, 32), (13, 32), (1, 64), (9, 64))]
+        every += [(FORMATS["int8"], *size) for size in ((1, 32), (13, 32), (9, 64), (2, 128))]
         every += [(FORMATS["fixed"], *size) for size in ((2, 32), (12, 32))]
     return every
 
@@ -75,3 +78,54 @@ def test_the_check_sees_a_wrong_tile(tmp_path, agnostic_qemu):
 
     with pytest.raises(TvmQwenError, match=r"any_tile_int8_2x8_of_8.* is wrong"):
         check_at_boot(Target.of(vlen=128), [(FORMATS["int8"], 2, 8)], tmp_path, agnostic_qemu, edit)
+
+
+def default_tiles(target, numerics, rows=64, columns=1024):
+    shapes = [MatmulShape(numerics, 1, n, columns, 1024, True) for n in (1, rows)]
+    return [plan.tile(numerics) for plan in Chooser(target).matmuls(shapes)]
+
+
+@pytest.mark.parametrize("vlen", VLENS)
+@pytest.mark.parametrize("numerics", list(FORMATS))
+def test_defaults_are_vector_tiles_that_pad_little(numerics, vlen):
+    target = Target.of(vlen=vlen)
+    searched = search_sizes(target, FORMATS[numerics])
+    for rows in (2, 3, 8, 16, 64, 100, 256):
+        one, many = default_tiles(target, numerics, rows)
+        assert one.rows == 1
+        assert one.panel == many.panel
+        assert -rows % many.rows <= rows / 8
+        for tile in (one, many):
+            assert implement(target, tile)[0].vlen == vlen
+            assert (tile.rows, tile.columns) in searched
+    for heads in (1, 2, 3):
+        rows, columns = attention_tile(target, FORMATS[numerics], heads, 32)
+        assert rows == heads
+        assert 32 % columns == 0
+
+
+@pytest.mark.parametrize("numerics", ["int8", "fixed"])
+def test_integer_tiles_at_1024_bits_keep_to_what_qemu_makes_simd_of(numerics):
+    target = Target.of(vlen=1024)
+    source = "".join(implement(target, tile)[1] for tile in default_tiles(target, numerics))
+    used = set(re.findall(r"(?m)^  (v\S+)", source))
+    simd = r"vsetvli|vl\dre8\.v|vs\dr\.v|vmv\.v\.i|v(add|sub|mul|sll|srl|sra)\.v[vxi]"
+    assert "vmul.vx" in used
+    assert [name for name in used if not re.fullmatch(simd, name)] == []
+    assert set(re.findall(r"vsetvli \w+, (\w+), e\d+, (\w+)", source)) == {("zero", "m1")}
+
+
+def test_a_boards_own_tile_wins_over_vectors(tmp_path):
+    board = tvm_qwen.new_board(tmp_path / "board", tiles=["int8:2x8"])
+    target = Target.of(str(board.path), vlen=256)
+    for tile in default_tiles(target, "int8"):
+        assert implement(target, tile)[0].function == "tile_int8_2x8"
+    assert search_sizes(target, FORMATS["int8"]) == [(2, 8)]
+    assert implement(target, default_tiles(target, "fp32")[0])[0].vlen == 256
+
+
+def test_scalar_sizes_to_search_fit_the_registers():
+    for format in FORMATS.values():
+        sizes = search_sizes(Target.of(), format)
+        assert {format.default_tile(rows, 1024) for rows in (1, 64)} <= {*sizes}
+        assert (8, 48) not in sizes

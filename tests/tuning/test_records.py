@@ -52,7 +52,7 @@ def test_the_last_best_record_wins_and_trials_do_not_count(path):
 @pytest.mark.parametrize(
     ("isa", "shape", "kind", "message"),
     [
-        ("host", SHAPE, "best", "other shapes, numerics or instruction sets"),
+        ("host", SHAPE, "best", "other shapes, numerics, instruction sets"),
         ("riscv64", SHAPE._replace(numerics="fp32"), "best", "other shapes"),
         ("riscv64", SHAPE._replace(depth=8), "best", "other shapes"),
         ("riscv64", SHAPE, "trial", "unfinished"),
@@ -118,6 +118,8 @@ def test_no_field_takes_a_wrong_value(path, wrong):
     for *parents, key in filter(None, places(json.loads(BEST.encode()))):
         if key in ("isa", "error", "measured_on") or "measured_on" in parents:
             continue  # any text will do for these
+        if key == "vlen" and wrong is None:
+            continue
         table = holder = json.loads(BEST.encode())
         for parent in parents:
             holder = holder[parent]
@@ -168,3 +170,17 @@ def test_the_shipped_records_all_apply_and_none_loses_to_the_default():
     assert records
     assert notes == []
     assert all(record.kind == "best" and max(record.ratios) <= 1 for record in records)
+
+
+def test_a_record_serves_its_own_vector_length_and_version_1_only_scalar_code(path):
+    wide = MatmulPlan(5, 256, 512, 2, 2, winograd=False)
+    old = BEST.encode().replace(b'"format_version": 2', b'"format_version": 1')
+    path.write_bytes(old.replace(b' "vlen": null,', b""))
+    append_records(path, [dataclasses.replace(BEST, plans=(wide,), vlen=1024)])
+    for vlen, plan in ((None, SLOW), (1024, wide)):
+        chosen = Recorded(Target.of(vlen=vlen), path).matmuls([SHAPE])
+        assert chosen == [plan._replace(recorded=True)]
+    chooser = Recorded(target := Target.of(vlen=256), path, notes := Notes())
+    assert chooser.matmuls([SHAPE]) == Chooser(target).matmuls([SHAPE])
+    chooser.note_unused()
+    assert "2 of 2 tasks" in notes[0]

@@ -122,3 +122,12 @@ def test_tasks_are_chosen_by_number_and_range():
     for wrong in ("", "5", "3-1", "a", "1,,2", "-1", "0-99"):
         with pytest.raises(InputError, match="--tasks"):
             select(TASKS, wrong)
+
+
+@pytest.mark.parametrize("vlen", [256, 1024])
+def test_a_vector_targets_space_varies_rows_lmul_and_panel(vlen):
+    space = MatmulSpace(PAIR, Target.of(vlen=vlen))
+    plans = [prefill for _, prefill in Search(space, "random", Learner(), 0).propose(12)]
+    for field in ("tile_rows", "tile_columns", "panel"):
+        assert len({getattr(plan, field) for plan in plans}) > 1
+    assert {plan.tile_columns * 32 / vlen for plan in plans} <= {1, 2, 4, 8}

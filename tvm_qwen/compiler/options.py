@@ -21,6 +21,8 @@ Dump = Literal["relax", "tir", "c", "asm"]
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_CHUNK_ROWS = 64
 MAX_TILE = 32
+# Eight vector registers of 1,024 bits.
+MAX_TILE_COLUMNS = 256
 
 _CHECKPOINT_LIMITS = {
     "max_length": 1 << 20,
@@ -88,8 +90,10 @@ class CompileOptions:
         if self.matmul_tile is not None:
             rows, columns = self.matmul_tile
             given = f"--matmul-tile {rows}x{columns}"
-            if not (1 <= rows <= MAX_TILE and 1 <= columns <= MAX_TILE):
-                raise InputError(f"{given}: each side must be from 1 to {MAX_TILE}")
+            if not (1 <= rows <= MAX_TILE and 1 <= columns <= MAX_TILE_COLUMNS):
+                raise InputError(
+                    f"{given}: rows go from 1 to {MAX_TILE}, and columns to {MAX_TILE_COLUMNS}"
+                )
             if columns % (multiple := FORMATS[self.numerics].column_multiple):
                 wanted = "an even number" if multiple == 2 else f"a multiple of {multiple}"
                 raise InputError(

@@ -37,7 +37,7 @@ class Recorded(Chooser):
         self._asked: set[tuple[Any, ...]] = set()
 
     def applies(self, record: Record) -> bool:
-        is_for_target = record.isa == self.target.isa and self.target.vlen is None
+        is_for_target = (record.isa, record.vlen) == (self.target.isa, self.target.vlen)
         return is_for_target and all(map(self.allows, record.shapes, record.plans))
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
@@ -56,13 +56,13 @@ class Recorded(Chooser):
         """Says which of the user's records the model had no use for, once it is scheduled."""
 
         def tasks(records: Sequence[Record]) -> set[tuple[Any, ...]]:
-            return {(record.isa, record.shapes) for record in records}
+            return {(record.isa, record.vlen, record.shapes) for record in records}
 
-        needed = {(self.target.isa, shapes) for shapes in self._asked}
+        needed = {(self.target.isa, self.target.vlen, shapes) for shapes in self._asked}
         if foreign := tasks(self._own) - needed:
             self._progress.note(
                 f"{self._path}: skipped the records of {len(foreign)} of {len(tasks(self._own))} "
-                "tasks, which are for other shapes, numerics or instruction sets"
+                "tasks, which are for other shapes, numerics, instruction sets or vector lengths"
             )
         if untiled := (tasks(self._own) & needed) - tasks(list(filter(self.applies, self._own))):
             self._progress.note(

@@ -15,7 +15,7 @@ from typing import Annotated, Any, BinaryIO, Literal
 import filelock
 import msgspec
 
-from tvm_qwen.compiler.options import MAX_TILE
+from tvm_qwen.compiler.options import MAX_TILE, MAX_TILE_COLUMNS
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
@@ -24,7 +24,8 @@ from tvm_qwen.system.schema import SchemaError, Table, decode, json_object, requ
 from tvm_qwen.system.whole_file import is_descriptor, whole_file
 
 FORMAT = "tvm-qwen tuning record"
-FORMAT_VERSION = 1
+# Version 1 has no `vlen`: all its records are for scalar code.
+FORMAT_VERSION = 2
 
 Kind = Literal["trial", "best"]
 _Time = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
@@ -34,8 +35,8 @@ _MAX_FILE_BYTES = 256 << 20
 _MAX_NOTES = 5
 _LIMITS = {
     "tile_rows": MAX_TILE,
-    "tile_columns": 2 * MAX_TILE,
-    "panel": 256,
+    "tile_columns": MAX_TILE_COLUMNS,
+    "panel": 4 * MAX_TILE_COLUMNS,
     "row_block": 1 << 20,
     "column_block": 1 << 20,
     "rows_per_task": 1 << 20,
@@ -57,6 +58,8 @@ class Record:
     error: str | None
     # The QEMU, compiler, host and harts that measured them.
     measured_on: Mapping[str, str]
+    # The vector length that they were compiled for. None is scalar code.
+    vlen: int | None = None
 
     @property
     def ratio(self) -> float:
@@ -70,9 +73,14 @@ class Record:
             del kernels[-1]["plan"]["recorded"]
             if self.error is None:
                 kernels[-1] |= {"seconds": _short(self.seconds[n]), "ratio": _short(self.ratios[n])}
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": self.kind}
+        head = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+        }
         tail = {"error": self.error, "measured_on": dict(self.measured_on)}
-        return json.dumps({**head, "isa": self.isa, "kernels": kernels, **tail}).encode() + b"\n"
+        target = {"isa": self.isa, "vlen": self.vlen}
+        return json.dumps({**head, **target, "kernels": kernels, **tail}).encode() + b"\n"
 
 
 class _Kernel(msgspec.Struct):
@@ -84,12 +92,13 @@ class _Kernel(msgspec.Struct):
 
 class _Line(msgspec.Struct):
     format: Literal["tvm-qwen tuning record"]
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     kind: Kind
     isa: str
     kernels: Annotated[list[_Kernel], msgspec.Meta(min_length=1)]
     measured_on: dict[str, Any]
     error: str | None = None
+    vlen: Annotated[int, msgspec.Meta(gt=0, le=1 << 16)] | None = None
 
 
 def _short(value: float) -> float:
@@ -135,7 +144,9 @@ def _decode(line: _Line) -> Record:
     seconds = tuple(kernel.seconds for kernel in timed if kernel.seconds)
     ratios = tuple(kernel.ratio for kernel in timed if kernel.ratio)
     require(len(seconds) == len(ratios) == len(timed), "a kernel lacks its seconds or its ratio")
-    return Record(line.kind, line.isa, shapes, plans, seconds, ratios, line.error, line.measured_on)
+    require(line.format_version > 1 or line.vlen is None, "version 1 has no vlen")
+    outcome = seconds, ratios, line.error, line.measured_on
+    return Record(line.kind, line.isa, shapes, plans, *outcome, line.vlen)
 
 
 def _named_tuple(cls: Any, table: dict[str, Any]) -> Any:

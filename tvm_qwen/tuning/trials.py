@@ -16,6 +16,7 @@ from tvm_qwen.measure.workload import Group, plans_for
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.target.target import Target
 
 Plans = tuple[Any, ...]
 
@@ -84,7 +85,7 @@ def time_candidates(
                 _run(guest, defaults, running, rounds, hopeless)
                 break
     tools = measured_on(toolchain, setup.qemu) | {"harts": str(harts)}
-    return [_outcome(candidate, target.isa, group, tools) for candidate in candidates]
+    return [_outcome(candidate, target, group, tools) for candidate in candidates]
 
 
 class _GuestLostError(Exception):
@@ -143,8 +144,9 @@ def compare(pairs: Sequence[tuple[float, float]]) -> tuple[float, float, float]:
     return own[0], own[0] / default[0], sum(own[n] < default[n] for n in range(quiet)) / quiet
 
 
-def _outcome(candidate: _Candidate, isa: str, group: Group, tools: dict[str, str]) -> Outcome:
+def _outcome(candidate: _Candidate, target: Target, group: Group, tools: dict[str, str]) -> Outcome:
     kernels = [compare(pairs) for pairs in candidate.pairs] if candidate.error is None else []
     seconds, ratios, wins = (tuple(kernel[n] for kernel in kernels) for n in range(3))
-    record = Record("trial", isa, group, candidate.plans, seconds, ratios, candidate.error, tools)
+    outcome = seconds, ratios, candidate.error, tools
+    record = Record("trial", target.isa, group, candidate.plans, *outcome, target.vlen)
     return Outcome(record, wins)
