@@ -3,7 +3,7 @@
  * and leaves a loop scalar if it calls a function that has none. For `R tq_NAME(A a, B b)`:
  *
  *   vR tq_NAME_v(vA a, vB b, size_t vl)                lane by lane
- *   vR tq_NAME_vx(vA a, B b, size_t vl)                the same, where one b for all lanes saves work
+ *   vR tq_NAME_vx(vA a, B b, size_t vl)                the same, with one b for all lanes
  *   R tq_NAME_fold(R total, vB b, size_t vl)           total = tq_NAME(total, b), lanes in order
  *   R tq_NAME_fold_vx(R total, vB b, C c, size_t vl)   the same, with one c for all lanes
  *

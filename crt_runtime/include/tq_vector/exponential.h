@@ -76,7 +76,7 @@ TQ_INLINE vfloat64m4_t tq_sigmoid_divisors(vfloat64m4_t x, size_t vl) {
   return __riscv_vfadd(tq_exp_wide_v(__riscv_vfneg(x, vl), vl), 1, vl);
 }
 
-/* The lanes that tq_swiglu computes in integers, if the gate's exponent field is `least` or more. */
+/* The lanes that tq_swiglu does in integers, and whose gate's exponent is `least` or more. */
 TQ_INLINE vbool16_t tq_swiglu_fits(vfloat32m2_t gate, vfloat32m2_t up, uint32_t least, size_t vl) {
   vuint32m2_t g = tq_magnitude_v(gate, vl), u = tq_magnitude_v(up, vl);
   vbool16_t fits = __riscv_vmsgeu(g, least << 23, vl);
