@@ -7,6 +7,7 @@ import pytest
 from vector_forms import FORMS, booted
 
 from agnostic import agnostic_qemu
+from tvm_qwen.compiler.codegen.vector_functions import vector_functions
 from tvm_qwen.system import resources
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
@@ -100,7 +101,8 @@ def test_vector_functions_match_the_scalar_ones(vlen, tmp_path):
             assert faults < 0.7 * len(bounds), form.name
 
 
-def test_no_vector_function_escapes_the_comparison():
+def test_no_vector_function_escapes_the_comparison_or_the_compiler():
     headers = (resources.folder("crt_runtime") / "include" / "tq_vector").glob("*.h")
     named = re.findall(r"\btq_(\w+_(?:v|vx|fold))\(", "".join(h.read_text() for h in headers))
     assert {*named} == {form.name for form in FORMS} != set()
+    assert vector_functions() == {f"tq_{form.name}": form.parameters for form in FORMS}
