@@ -94,7 +94,7 @@ class _Strip:
             raise NoVectorFormError(store)
         if not arguments or not tvm_ffi.structural_equal(arguments[0], total):
             raise NoVectorFormError(store)
-        form, given = self._form([f"{name}_fold"], arguments)
+        form, given = self._form([f"{name}_fold_vx", f"{name}_fold"], arguments)
         folded = tirx.call_pure_extern(dtype_of(value), form, *given, self._vectors.vl)
         return self._vectors.then(tirx.BufferStore(store.buffer, folded, store.indices))
 
