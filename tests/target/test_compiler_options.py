@@ -97,7 +97,7 @@ def test_a_board_that_lists_vectors_gets_them(tmp_path, cpu):
     [
         ("sifive-u", {"mcpu": "+v"}, r"v \(--mcpu \+v\)"),
         ("sifive-u", {"mcpu": "sifive_x280"}, r"\w+ \(--mcpu sifive_x280\)"),
-        ("sifive-u", {"cc": f"{ZIG} -mcpu=baseline_rv64+zbb"}, "zbb"),
+        ("sifive-u", {"cc": f"{ZIG} -mcpu=baseline_rv64+zbc"}, "zbc"),
         ("qemu-virt", {"mcpu": "+xsfcease"}, r"xsfcease \(--mcpu \+xsfcease\)"),
     ],
 )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_qwen.api import cache
-from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
+from tvm_qwen.runner.qemu import find_qemu, qemu_version, qemu_version_text
 from tvm_qwen.system import user_cache
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.host_limits import usable_cores, usable_memory
@@ -66,6 +66,7 @@ def doctor(
         "ONNX Runtime": lambda: _loads("onnxruntime", "onnxruntime"),
         "C compiler": lambda: Toolchain(load_board(_DEFAULT_BOARD), cc).version,
         "QEMU": lambda: _qemu(qemu),
+        "vectors": lambda: _vectors(cc, qemu),
         "machine": lambda: f"{counted(usable_cores(), 'core')}, {size_text(usable_memory())}",
         "cache": lambda: _cache(packages, size),
     }
@@ -115,6 +116,21 @@ def _qemu(qemu: str | os.PathLike[str] | None) -> str:
         if b"rv64" not in run.communicate()[0]:
             raise TvmQwenError(f"{program} does not emulate RV64; give qemu-system-riscv64")
     return f"{version}, {program}"
+
+
+def _vectors(cc: str | None, qemu: str | os.PathLike[str] | None) -> str:
+    """What --vlen would meet. Scalar code is the default, so nothing here is a failure."""
+    try:
+        if not Toolchain(load_board(_DEFAULT_BOARD), cc, "+v").cpu.vlen:
+            return "none: --vlen needs RVV 1.0 intrinsics, as in zig, GCC 14 or clang 17"
+        version = qemu_version(find_qemu(qemu))
+    except (TvmQwenError, OSError):
+        return "not checked, since the C compiler or QEMU does not work"
+    if () < version < (7, 0):
+        return "--vlen compiles, but QEMU has RVV 1.0 only from 7.0"
+    if () < version < (10, 0):
+        return "--vlen works, but QEMU runs it slower than scalar code before 10.0"
+    return "--vlen works"
 
 
 def _cache(packages: int, size: int) -> str:

@@ -45,6 +45,8 @@ class Inspection:
     extras: Mapping[str, Any]
     program: Program
     memory_map: MemoryMap
+    # The bits in a vector register, or None for scalar kernels.
+    vlen: int | None = None
 
     @property
     def signature(self) -> Signature:
@@ -73,6 +75,7 @@ class Inspection:
             "kind": "package" if self.package else "model",
             "target": self.target,
             "harts": memory_map.harts,
+            "vlen": self.vlen,
             **dataclasses.asdict(self.signature),
             "options": self.options,
             "language_model": self.extras.get("language_model"),
@@ -93,7 +96,7 @@ def inspect(
     if isinstance(source, Package) or is_package(source):
         package = package_for(source, progress, **flags)
         described = package.options, package.extras, package.program, package.memory_map
-        return Inspection(package, package.board.name, *described)
+        return Inspection(package, package.board.name, *described, package.vlen)
 
     options, path = CompileOptions(**flags), resolve(os.fspath(source), progress)
 
@@ -106,5 +109,11 @@ def inspect(
     )
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
     return Inspection(
-        None, plan.target.board.name, chosen, plan.extras, plan.program, plan.memory_map
+        None,
+        plan.target.board.name,
+        chosen,
+        plan.extras,
+        plan.program,
+        plan.memory_map,
+        plan.target.vlen,
     )

@@ -16,7 +16,7 @@ from tvm_qwen.package.checksum import copy_sparse
 from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS, Metadata
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
-from tvm_qwen.package.qemu_cpu import LOWER_CASE_SINCE, cpu_arguments, cpu_switches
+from tvm_qwen.package.qemu_cpu import SWITCH_VERSIONS, cpu_arguments, cpu_switches
 from tvm_qwen.package.staging import check_vacant, staged
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.cpu import Cpu
@@ -69,11 +69,12 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
     values = {
         "board": board,
         "harts": package.harts,
+        "vlen": package.vlen,
         "default_cc": "cc" if board.isa == "host" else "riscv64-unknown-elf-gcc",
         "flags": {
             family: (
                 _wrapped(compile_flags(family, board, cpu)),
-                _wrapped(link_flags(family, board)),
+                _wrapped(link_flags(family, board, cpu)),
             )
             for family in typing.get_args(Family)
         },
@@ -100,16 +101,17 @@ def _qemu_values(metadata: Metadata) -> dict[str, object] | None:
     if qemu is None:
         return None
     ram = (WEIGHTS, "share=off,reserve=off")
-    cpu, old_cpu = (
-        shlex.join(cpu_arguments(qemu, cpu_switches(metadata.cpu_features, version)))
-        for version in (LOWER_CASE_SINCE, (0,))
-    )
+    # Each distinct CPU, with the oldest version that takes it.
+    cpus = {
+        shlex.join(
+            cpu_arguments(qemu, cpu_switches(metadata.cpu_features, metadata.vlen, version))
+        ): _number(version)
+        for version in SWITCH_VERSIONS
+    }
     clashes = [(_number(p.since), device_tree_clash(metadata.memory_map, p)) for p in PLACEMENTS]
     return {
         "arguments": _wrapped(machine_arguments(metadata, f"build/{IMAGE}", *ram)),
-        "cpu": cpu,
-        "old_cpu": old_cpu,
-        "lower_case_since": _number(LOWER_CASE_SINCE),
+        "cpus": list(cpus.items()),
         "clashes": clashes if any(clash for _, clash in clashes) else [],
         "loads": [_load(metadata, tensor) for tensor in metadata.program.entries[0].inputs],
     }

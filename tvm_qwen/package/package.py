@@ -52,6 +52,11 @@ class Package:
         return self.metadata.board
 
     @property
+    def vlen(self) -> int | None:
+        """The bits in a vector register that the image needs, or None if its kernels are scalar."""
+        return self.metadata.vlen
+
+    @property
     def harts(self) -> int:
         return self.memory_map.harts
 

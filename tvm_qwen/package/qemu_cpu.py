@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 
 from tvm_qwen.target.board import Qemu
+from tvm_qwen.target.vectors import promised_length
 
 # Before this version QEMU spells some extensions with a capital.
-LOWER_CASE_SINCE = (8, 2)
+_LOWER_CASE_SINCE = (8, 2)
 _CAPITALISED = re.compile(r"zfh|zfhmin|zfa|zve\d+[fd]")
 
 # Tag_RISCV_arch of an ELF's attributes, such as "rv64i2p1_m2p0_zba1p0".
@@ -18,6 +19,7 @@ _EXTENSION = re.compile(r"[a-z]|[xz][a-z0-9]+")
 _NO_SWITCH_NEEDED = re.compile(
     r"[imafdcg]|zicsr|zifencei|zmmul|zaamo|zalrsc|zc[ad]"
     r"|h|zihint\w+|zicntr|zihpm|zic64b|zic[bc]\w+|za\d*w?rs|zama16b|zv?kt|zimop|zcmop"
+    r"|zvl\d+b"
 )
 # QEMU turns these on with any of the wider extensions, and may not know them by name.
 _PART_OF = {
@@ -31,6 +33,13 @@ _PART_OF = {
     "zve32x": {"v", "zve64x", "zve32f"},
 }
 _DEFAULT_VECTOR_BITS = 128
+# These fill every element that the standard leaves undefined with ones, as some chips do, so that
+# a kernel which relies on one goes wrong here too. QEMU's inline SIMD is kept at an LMUL of 1 or
+# more.
+_ONES_IN_UNDEFINED_ELEMENTS = ("rvv_ta_all_1s=on", "rvv_ma_all_1s=on")
+_ONES_SINCE = (7, 2)
+# The first of each run of versions that take the same switches, the newest first.
+SWITCH_VERSIONS = (_LOWER_CASE_SINCE, _ONES_SINCE, (0, 0))
 
 
 def extensions_in(image: bytes) -> list[str]:
@@ -40,20 +49,28 @@ def extensions_in(image: bytes) -> list[str]:
     return [re.sub(r"\d+p\d+$", "", word) for word in words]
 
 
-def cpu_switches(features: Iterable[str], version: tuple[int, ...]) -> dict[str, str]:
+def cpu_switches(
+    features: Iterable[str], vlen: int | None, version: tuple[int, ...]
+) -> dict[str, str]:
     """The settings of the CPU that `features` need, such as "zba=on", and the extension of each."""
     names = {name for name in features if _EXTENSION.fullmatch(name)}
     if "b" in names:
         names = names - {"b"} | {"zba", "zbb", "zbs"}
-    switches, vector_bits = {}, _DEFAULT_VECTOR_BITS
+    is_old = () < version < _LOWER_CASE_SINCE
+    if is_old and "zve64d" in names:  # QEMU 7.2 has it only as a part of V
+        names.add("v")
+    switches = {}
     for name in sorted(names):
-        if length := re.fullmatch(r"zvl(\d{1,5})b", name):
-            vector_bits = max(vector_bits, int(length[1]))
-        elif not _NO_SWITCH_NEEDED.fullmatch(name) and names.isdisjoint(_PART_OF.get(name, ())):
-            capital = () < version < LOWER_CASE_SINCE and _CAPITALISED.fullmatch(name)
+        if not _NO_SWITCH_NEEDED.fullmatch(name) and names.isdisjoint(_PART_OF.get(name, ())):
+            capital = is_old and _CAPITALISED.fullmatch(name)
             switches[f"{name.capitalize() if capital else name}=on"] = name
-    if vector_bits > _DEFAULT_VECTOR_BITS:
-        switches[f"vlen={vector_bits}"] = f"zvl{vector_bits}b"
+    bits = vlen or promised_length(names)
+    if vlen or bits > _DEFAULT_VECTOR_BITS:
+        switches[f"vlen={bits}"] = f"zvl{bits}b"
+    if vlen and "v" in names:
+        switches["vext_spec=v1.0"] = "v"  # or QEMU prints that it has assumed so
+    if vlen and not () < version < _ONES_SINCE:
+        switches |= dict.fromkeys(_ONES_IN_UNDEFINED_ELEMENTS, "v")
     return switches
 
 

@@ -65,7 +65,7 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
             hart=hart,
             harts=package.harts,
             detail=detail,
-            vlen=package.metadata.vlen,
+            vlen=package.vlen,
             vectors=f"registers of {detail} bits" if detail else "no vector unit",
             pc=pc,
             address=address,

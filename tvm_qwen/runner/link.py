@@ -127,7 +127,8 @@ class Link:
         """Why the machine has gone."""
         ending, log = self._machine.exit_text() + self._place(), self._machine.log()
         package, mcpu = self._package, self._package.options.get("mcpu")
-        origin = f" (--mcpu {one_line(mcpu)})" if mcpu else ""
+        given = [f"--{n} {value}" for n in ("mcpu", "vlen") if (value := package.options.get(n))]
+        origin = f" ({one_line(' '.join(given))})" if given else ""
         is_native = package.board.isa == "host"
         if is_native and mcpu and self._machine.process.returncode == -signal.SIGILL:
             return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"

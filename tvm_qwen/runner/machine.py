@@ -108,7 +108,7 @@ def _start_qemu(
     if clash := device_tree_clash(package.memory_map, placement_in(version)):
         raise InputError(f"{package.path}: QEMU {'.'.join(map(str, version)) or qemu} {clash}")
     features = (*package.metadata.cpu_features, *extensions_in((folder / IMAGE).read_bytes()))
-    switches = cpu_switches(features, version)
+    switches = cpu_switches(features, package.vlen, version)
 
     serial, their_serial = map(cleanup.enter_context, socket.socketpair())
     memory, their_memory = map(cleanup.enter_context, socket.socketpair())

@@ -17,7 +17,7 @@ from tvm_qwen.system.schema import Natural, Table, decode, require
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.board_tile import BoardTile, tiles_among
 
-# Version 2 gave the folder tiles/ its meaning.
+# Version 2 gave the folder tiles/ its meaning, and holds the board's own code to its features.
 FORMAT_VERSION = 2
 MAX_HARTS = 16
 PAGE_BYTES = 4096
@@ -123,6 +123,8 @@ class Board:
     folder: Path
     spec: BoardSpec
     tiles: tuple[BoardTile, ...] = ()
+    # Not a built-in board, and in the first format.
+    is_users_version_1: bool = False
 
     @property
     def name(self) -> str:
@@ -189,8 +191,10 @@ def load_board(target: str | os.PathLike[str], flag: str = "--target") -> Board:
         table = _read_toml(path)
         version = table.pop("format_version", None)
         require(version in (1, FORMAT_VERSION), f"format_version must be 1 or {FORMAT_VERSION}")
+        is_users_version_1 = version == 1 and folder not in built_in.values()
         folder = folder.resolve()
-        return Board(folder, decode(BoardSpec, table), _tiles(folder / "tiles", version))
+        spec, tiles = decode(BoardSpec, table), _tiles(folder / "tiles", version)
+        return Board(folder, spec, tiles, is_users_version_1)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{flag} {target}: give {', '.join(built_in)}, or a folder that holds a board.toml"

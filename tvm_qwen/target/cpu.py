@@ -26,6 +26,11 @@ class Cpu:
     # The exact bits in a vector register, for vector kernels. None is scalar kernels.
     vlen: int | None = None
 
+    @property
+    def extensions(self) -> set[str]:
+        """The rest of a compiler's features are about tuning."""
+        return {name for name in self.features if re.fullmatch(_EXTENSION, name)}
+
 
 def resolve_cpu(board: BoardSpec, mcpu: str | None) -> Cpu:
     """Applies --mcpu to a board: "+zba+zbb-c", "zba,zbb", "rv64gc_zba" or "sifive-u74+zbb"."""

@@ -94,12 +94,13 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
     return [*(["--target=riscv64-unknown-elf"] if family == "clang" else []), march, *flags]
 
 
-def link_flags(family: Family, board: BoardSpec) -> list[str]:
+def link_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
     """What follows the objects on the linker's command line."""
     # Debug sections are most of the file, and none of what is loaded.
     small = ["-Wl,--gc-sections", "-Wl,--compress-debug-sections=zlib"]
     if board.isa == "host":
         return [*small, "-lm"]
     # GCC finds libgcc by the exact name of a stock architecture.
-    support = {"zig": [], "clang": ["-fuse-ld=lld"], "gcc": ["-march=rv64imafdc", "-lgcc"]}
+    stock = "rv64imafdc" if "c" in cpu.features else "rv64imafd"
+    support = {"zig": [], "clang": ["-fuse-ld=lld"], "gcc": [f"-march={stock}", "-lgcc"]}
     return ["-nostdlib", "-static", *small, "-T", "board/link.ld", *support[family]]

@@ -18,8 +18,10 @@ import xxhash
 from tvm_qwen.system import resources, user_cache
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.process import describe_exit, supervised
+from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.system.whole_file import whole_file
+from tvm_qwen.target.audit import audit
 from tvm_qwen.target.board import Board
 from tvm_qwen.target.cpu import RUNTIME_FEATURES, VECTOR_FEATURES, Cpu, resolve_cpu
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, loosens_floats
@@ -102,8 +104,8 @@ class Toolchain:
             text = (scratch / "out.s").read_text()
         return text.replace(f"{source.resolve().parent}/", "")
 
-    def link(self, runtime: Tree, generated: Tree) -> bytes:
-        """Builds an executable from a `runtime_tree` and the generated files under src/."""
+    def link(self, runtime: Tree, generated: Tree, progress: Progress = SILENT) -> bytes:
+        """Builds an executable from a `runtime_tree` and the files under src/, and audits it."""
         with _scratch_folder() as scratch:
             write_tree(scratch, {**runtime, **generated})
             # Someone at work on a tile should not wait for the runtime to be compiled again.
@@ -111,9 +113,14 @@ class Toolchain:
             steady = {name: text for name, text in runtime.items() if name not in tiles}
             objects = self._runtime_objects(steady, scratch)
             objects += [self._compile(name, scratch) for name in _units({**tiles, **generated})]
-            after = link_flags(self._family, self.board.spec)
+            after = link_flags(self._family, self.board.spec, self.cpu)
             self._run([*self._flags, *objects, *after, "-o", "model.elf"], scratch)
-            return (scratch / "model.elf").read_bytes()
+            image = (scratch / "model.elf").read_bytes()
+            parts = {name.removesuffix(".o"): (scratch / name).read_bytes() for name in objects}
+        if self.board.isa != "host":
+            implied = functools.partial(self._extensions, self.cpu)
+            audit(image, parts, self.board, self.cpu.extensions, implied, progress)
+        return image
 
     def _check_cpu(self, cpu: Cpu, mcpu: str | None) -> None:
         """Names the core or feature that the compiler refuses, where it would list all it knows."""
@@ -170,7 +177,7 @@ class Toolchain:
             write_tree(scratch, {"empty.c": b""})
             macros = self._run([*flags, "-E", "-dM", "empty.c"], scratch)
         # An extension's macro holds its version, where 1.0 is 1000000.
-        return set(re.findall(r"(?m)^#define __riscv_([a-z0-9]+) \d{4,}$", macros))
+        return cpu.extensions.union(re.findall(r"(?m)^#define __riscv_([a-z0-9]+) \d{4,}$", macros))
 
     def _runtime_objects(self, tree: Tree, scratch: Path) -> list[str]:
         """Compiles the runtime once for each compiler, board and text, where a cache can be had."""

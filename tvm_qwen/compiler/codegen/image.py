@@ -44,7 +44,7 @@ def build_package(
         sources = {**sources, "tq_config.c": _config_source(memory_map, bundle_id)}
         generated = {f"src/{name}": text.encode() for name, text in sources.items()}
         runtime = runtime_tree(toolchain.board)
-        image = toolchain.link(runtime, generated)
+        image = toolchain.link(runtime, generated, progress)
         write_tree(folder, {**files, **runtime, **generated, IMAGE: image})
         if toolchain.board.isa == "host":
             (folder / IMAGE).chmod(0o755)
