@@ -32,8 +32,8 @@ needs_gcc = pytest.mark.skipif(not shutil.which(GCC), reason=f"needs {GCC}")
         ("rv64i2p1_m2p0_a2p1_f2p2_d2p2_zicsr2p0_zic64b1p0", None, "m a f d zicsr zic64b"),
         ("sifive_u74+zbb", "sifive_u74", "m a f d c zicsr zbb"),
         ("sifive-u74", "sifive_u74", "m a f d c zicsr"),
-        ("sifive-x280-c+zbs", "sifive_x280", "m a f d zicsr zbs"),
-        ("tt-ascalon-d8", "tt_ascalon_d8", "m a f d c zicsr"),
+        ("sifive-x280-c+zbs", "sifive_x280", "m a f d zicsr zbs v zvl512b"),
+        ("tt-ascalon-d8", "tt_ascalon_d8", "m a f d c zicsr v zvl256b"),
         ("xiangshan-nanhu", "xiangshan_nanhu", "m a f d c zicsr"),
     ],
 )
