@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import subprocess
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-import tvm_qwen
 from core_model import cycles, inner_loop
-from harness import Harness
+from harness import Harness, command
 from seeded_models import ROOT
 from tvm_qwen.generation.answer import Completion
 from tvm_qwen.generation.engine import Engine
@@ -69,20 +70,18 @@ def _required(*words: object) -> Path | None:
 
 
 def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package) -> None:
-    sampling = Sampling(max_new_tokens=2, seed=0)
-    plain, ours = (
-        tvm_qwen.generate(package, [_prompt(0)], sampling, count_instructions=True)
-        for package in (scalar, vector)
-    )
-    _check_same_tokens([*plain, *ours])
-    assert plain.profile
-    assert ours.profile
+    def count(package: Package) -> dict[str, Any]:
+        prompt = "--prompt-ids", _prompt(0), "--max-new-tokens", 2, "--seed", 0
+        return command("generate", package.path, *prompt, "--count-instructions").result
+
+    with ThreadPoolExecutor() as pool:  # a count does not depend on the host's load
+        plain, ours = pool.map(count, (scalar, vector))
+    _check_same(plain["token_ids"], ours["token_ids"])
     for phase, most in _MOST_INSTRUCTIONS[numerics].items():
-        before, after = (each.phases[phase].profile.total for each in (plain.profile, ours.profile))
-        assert after.ns_per_mac
+        before, after = (each["profile"][phase]["total"] for each in (plain, ours))
         name = f"{numerics} {phase} at VLEN {_COUNTED_VLEN}"
-        note = f"scalar {before.ns_per_mac:.3f}; {after.macs:,} MACs"
-        h.figure(name, after.ns_per_mac, "instr/MAC", at_most=most, note=note)
+        note = f"scalar {before['instructions_per_mac']:.3f}; {after['macs']:,} MACs"
+        h.figure(name, after["instructions_per_mac"], "instr/MAC", at_most=most, note=note)
 
 
 def _modelled_loop(h: Harness, package: Package) -> None:
@@ -124,7 +123,7 @@ def _speedup(
             turns.append(
                 [next(each.generate([_prompt(seed)], sampling)) for each in (first, second)]
             )
-            _check_same_tokens(turns[-1])
+            _check_same(*(answer.token_ids for answer in turns[-1]))
     plain, ours = map(_fastest, zip(*turns, strict=True))
     for phase in plain:
         name = f"int8 {phase} at VLEN {_TIMED_VLEN}, QEMU {qemu_version_text(qemu)}"
@@ -140,6 +139,6 @@ def _fastest(answers: Sequence[Completion]) -> dict[str, float]:
     }
 
 
-def _check_same_tokens(answers: Sequence[Completion]) -> None:
-    if len({answer.token_ids for answer in answers}) > 1:
+def _check_same(scalar_tokens: Sequence[int], vector_tokens: Sequence[int]) -> None:
+    if scalar_tokens != vector_tokens:
         raise SystemExit("the vector build does not give the scalar build's tokens")
