@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.package.tiles import tiles_by_kernel
 from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
 
-_LAYERS, _VOCABULARY, _PROMPT_TOKENS, _TIMED_TOKENS = 2, 2048, 64, 17
+_LAYERS, _VOCABULARY, _PROMPT_TOKENS = 2, 2048, 64
 _COUNTED_VLEN, _TIMED_VLEN = 256, 1024
 _MOST_INSTRUCTIONS = {
     "fp32": {"prefill": 0.10, "decode": 0.12},
@@ -29,8 +29,17 @@ _MOST_INSTRUCTIONS = {
 }
 _CORE, _FEWEST_MACS_A_CYCLE = "spacemit-x60", 5.5
 _LEAST_SPEEDUP = {"prefill": 2, "decode": 1.3}
-# An older QEMU takes many seconds over one round, and has no target to meet.
-_ROUNDS, _ROUNDS_BEFORE_10 = 9, 2
+
+
+class _Turns(NamedTuple):
+    rounds: int
+    prompt_tokens: int
+    decoded_tokens: int
+
+
+_TURNS = _Turns(9, _PROMPT_TOKENS, 16)
+# There vector code takes about a second for a token, and has no target to meet.
+_TURNS_BEFORE_10 = _Turns(2, 16, 4)
 
 
 def vectors(h: Harness) -> None:
@@ -40,14 +49,17 @@ def vectors(h: Harness) -> None:
         "sampler and token loop,\n  over the multiply-accumulates of the linear layers, without "
         "padding, and of the head for one row."
     )
+    qemu10 = _required("qemu10", h.qemu10_folder)
+    # Every version gives the same counts, and 10 gives them sooner.
+    counter = qemu10 or Path(find_qemu())
     with _compiled(h, "fp32", None) as scalar, _compiled(h, "fp32", _COUNTED_VLEN) as vector:
-        _instructions(h, "fp32", scalar, vector)
+        _instructions(h, "fp32", scalar, vector, counter)
         _modelled_loop(h, vector)
     with _compiled(h, "int8", None) as scalar:
         with _compiled(h, "int8", _COUNTED_VLEN) as vector:
-            _instructions(h, "int8", scalar, vector)
+            _instructions(h, "int8", scalar, vector, counter)
         with _compiled(h, "int8", _TIMED_VLEN) as vector:
-            _emulation(h, scalar, vector)
+            _emulation(h, scalar, vector, qemu10)
 
 
 @contextlib.contextmanager
@@ -58,8 +70,8 @@ def _compiled(h: Harness, numerics: str, vlen: int | None) -> Iterator[Package]:
         yield Package.open(compiled.result["package"])
 
 
-def _prompt(seed: int) -> list[int]:
-    return [*map(int, np.random.default_rng(seed).integers(0, _VOCABULARY, _PROMPT_TOKENS))]
+def _prompt(seed: int, tokens: int) -> list[int]:
+    return [*map(int, np.random.default_rng(seed).integers(0, _VOCABULARY, tokens))]
 
 
 def _required(*words: object) -> Path | None:
@@ -69,10 +81,12 @@ def _required(*words: object) -> Path | None:
     return None if done.returncode else Path(done.stdout.strip())
 
 
-def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package) -> None:
+def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package, qemu: Path) -> None:
     def count(package: Package) -> dict[str, Any]:
-        prompt = "--prompt-ids", _prompt(0), "--max-new-tokens", 2, "--seed", 0
-        return command("generate", package.path, *prompt, "--count-instructions").result
+        prompt = "--prompt-ids", _prompt(0, _PROMPT_TOKENS), "--max-new-tokens", 2, "--seed", 0
+        return command(
+            "generate", package.path, *prompt, "--count-instructions", "--qemu", qemu
+        ).result
 
     with ThreadPoolExecutor() as pool:  # a count does not depend on the host's load
         plain, ours = pool.map(count, (scalar, vector))
@@ -103,39 +117,37 @@ def _modelled_loop(h: Harness, package: Package) -> None:
     h.figure(name, rate, "MAC/cycle", at_least=_FEWEST_MACS_A_CYCLE, note=note)
 
 
-def _emulation(h: Harness, scalar: Package, vector: Package) -> None:
-    installed, qemu10 = Path(find_qemu()), _required("qemu10", h.qemu10_folder)
+def _emulation(h: Harness, scalar: Package, vector: Package, qemu10: Path | None) -> None:
     if qemu10:
-        _speedup(h, scalar, vector, qemu10, _ROUNDS, _LEAST_SPEEDUP)
+        _speedup(h, scalar, vector, qemu10, _TURNS, _LEAST_SPEEDUP)
     else:
         h.skip(f"int8 at VLEN {_TIMED_VLEN} on QEMU 10", "QEMU 10 is missing")
-    if installed != qemu10:
-        _speedup(h, scalar, vector, installed, _ROUNDS_BEFORE_10, {})
+    if (installed := Path(find_qemu())) != qemu10:
+        _speedup(h, scalar, vector, installed, _TURNS_BEFORE_10, {})
 
 
 def _speedup(
-    h: Harness, scalar: Package, vector: Package, qemu: Path, rounds: int, least: dict[str, float]
+    h: Harness, scalar: Package, vector: Package, qemu: Path, turns: _Turns, least: dict[str, float]
 ) -> None:
     """The fastest of each build's turns, by the host's clock. New prompts find nothing cached."""
-    sampling, turns = Sampling(max_new_tokens=_TIMED_TOKENS, seed=0), []
+    sampling, rounds = Sampling(max_new_tokens=1 + turns.decoded_tokens, seed=0), []
     with Engine(scalar, qemu=qemu) as first, Engine(vector, qemu=qemu) as second:
-        for seed in range(rounds):
-            turns.append(
-                [next(each.generate([_prompt(seed)], sampling)) for each in (first, second)]
-            )
-            _check_same(*(answer.token_ids for answer in turns[-1]))
-    plain, ours = map(_fastest, zip(*turns, strict=True))
-    for phase in plain:
+        for seed in range(turns.rounds):
+            prompt = _prompt(seed, turns.prompt_tokens)
+            rounds.append([next(each.generate([prompt], sampling)) for each in (first, second)])
+            _check_same(*(answer.token_ids for answer in rounds[-1]))
+    plain, ours = map(_fastest, zip(*rounds, strict=True))
+    for phase, tokens in {"prefill": turns.prompt_tokens, "decode": turns.decoded_tokens}.items():
         name = f"int8 {phase} at VLEN {_TIMED_VLEN}, QEMU {qemu_version_text(qemu)}"
-        note = f"{ours[phase] * 1e3:,.1f} ms against {plain[phase] * 1e3:,.1f} ms"
+        note = f"{tokens} tokens in {ours[phase]:.3g} s against {plain[phase]:.3g} s"
         h.figure(name, plain[phase] / ours[phase], "x scalar", at_least=least.get(phase), note=note)
 
 
 def _fastest(answers: Sequence[Completion]) -> dict[str, float]:
-    whole = (answer for answer in answers if len(answer.token_ids) == _TIMED_TOKENS)
+    whole = (answer for answer in answers if answer.finish_reason == "length")
     return {
         "prefill": min(answer.prefill_seconds for answer in answers),
-        "decode": min(answer.decode_seconds for answer in whole) / (_TIMED_TOKENS - 1),
+        "decode": min(answer.decode_seconds for answer in whole),
     }
 
 
