@@ -24,6 +24,8 @@ NUMERICS_VERSION = 2
 TASK_MACS = 1 << 18
 TASK_ELEMENTS = 1 << 12
 _ROW_BLOCK = 64
+# Along K. A shorter block spends more on moving its sums than any cache gives back.
+_SHORTEST_BLOCK = 64
 
 
 class MatmulShape(NamedTuple):
@@ -48,6 +50,14 @@ class MatmulShape(NamedTuple):
     def is_float(self) -> bool:
         return self.format.is_float
 
+    @property
+    def depth_blocks(self) -> list[int]:
+        """What a plan's `depth_block` may be: 0, or a part that K holds a whole number of times."""
+        step, unit = self.format.step, self.format.depth_multiple
+        padded = math.ceil(self.depth / step) * step
+        parts = range(math.ceil(_SHORTEST_BLOCK / unit) * unit, padded // 2 + 1, unit)
+        return [0, *(part for part in parts if padded % part == 0)]
+
 
 class MatmulPlan(NamedTuple):
     tile_rows: int
@@ -60,6 +70,8 @@ class MatmulPlan(NamedTuple):
     rows_first: bool = True
     winograd: bool = True
     recorded: bool = False
+    # The elements of K in one call of the tile, from the shape's `depth_blocks`. 0 is all of them.
+    depth_block: int = 0
 
     def tile(self, numerics: Numerics) -> TileShape:
         format = FORMATS[numerics]
@@ -115,6 +127,8 @@ class Chooser:
         """Whether the target has a tile for a plan that was made elsewhere."""
         if isinstance(shape, RowShape) or isinstance(plan, RowPlan):
             return True
+        if plan.depth_block not in shape.depth_blocks:
+            return False
         sizes, tile = tile_sizes(self.target, shape.format), plan.tile(shape.numerics)
         if not sizes:
             return tile.columns % shape.format.column_multiple == 0

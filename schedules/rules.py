@@ -25,12 +25,17 @@ def tiled_matmul(function: Any, target: Target) -> s_tir.Schedule | None:
     *stages, result = _blocks(sch)
     *batch, row_tiles, column_tiles = sch.get_loops(result)[: len(function.attrs["extents"])]
     # Placed first, so that the splits give the sums the same bounds test as the result.
-    for sums in stages:
+    for sums in () if plan.depth_block else stages:
         sch.compute_at(sums, column_tiles, preserve_unit_loops=True)
     row_blocks, rows = _split_into_blocks(sch, row_tiles, plan.row_block)
     column_blocks, columns = _split_into_blocks(sch, column_tiles, plan.column_block)
     outer, inner = (columns, rows) if plan.rows_first else (rows, columns)
     sch.reorder(row_blocks, column_blocks, outer, inner)
+    for sums in stages if plan.depth_block else ():
+        # Each block along K serves a whole run of tiles before the next one is read.
+        sch.compute_at(sums, outer, preserve_unit_loops=True)
+        *run, depth_blocks = sch.get_loops(sums)[: -function.attrs["tile_loops"]][-3:]
+        sch.reorder(depth_blocks, *run)
     sch.parallel(sch.fuse(*batch, row_blocks, column_blocks))
     vectorize(sch, result, target)
     if count := function.attrs.get("tile_loops"):

@@ -44,6 +44,10 @@ for (int i = 0; i < ROWS; i++) {{
   }}
 }}"""
 
+    @property
+    def depth_multiple(self) -> int:
+        return FMA_BLOCK
+
     def sums(self, rows: Array, columns: Array) -> Array:
         """A product of two float32 is exact in float64, which is how an FMA takes it."""
         return _in_order(rows, columns, np.float64, FMA_BLOCK)

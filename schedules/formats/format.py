@@ -66,6 +66,11 @@ class WeightFormat(ABC):
         return self.row_scaling is None
 
     @property
+    def depth_multiple(self) -> int:
+        """Where K can be cut between two calls of a tile, with no change to any bit."""
+        return self.step
+
+    @property
     def at_run_time(self) -> str:
         """The format that stands in where the right operand is not a constant weight."""
         return self.name

@@ -25,8 +25,11 @@ class Panel(NamedTuple):
     buffer: Expr
     leading: Sequence[Expr] = ()
     first_lane: Expr = 0
+    # Where only a block of the lines is the tile's: its first line, and how many it has.
+    lines: tuple[Expr, int] | None = None
 
     def __call__(self, line: Expr, lane: Expr, cell: Expr) -> Expr:
+        line = line if self.lines is None else self.lines[0] + line
         index = (*self.leading, line, self.first_lane + lane, cell)
         return self.buffer[tuple(map(_int64, index))]
 
@@ -34,13 +37,19 @@ class Panel(NamedTuple):
         return lambda line, cell: self(line, lane, cell)
 
     def lane(self, lane: Expr) -> Expr:
-        return region(self.buffer, *self.leading, None, self.first_lane + lane, None)
+        return region(self.buffer, *self.leading, self.lines, self.first_lane + lane, None)
+
+    def block(self, number: Expr, lines: int) -> "Panel":
+        return self._replace(lines=(number * lines, lines))
 
 
 def region(buffer: Expr, *axes: Expr) -> Expr:
-    """Each axis is one index, or None for all of them. Axes left out are whole."""
+    """Each axis is an index, a start and a length, or None for all. Axes left out are whole."""
     padded = [*axes, *[None] * (len(buffer.shape) - len(axes))]
-    spans = [(0, n) if i is None else (i, 1) for i, n in zip(padded, buffer.shape, strict=True)]
+    spans = [
+        (0, n) if i is None else i if isinstance(i, tuple) else (i, 1)
+        for i, n in zip(padded, buffer.shape, strict=True)
+    ]
     return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(*map(_int64, s)) for s in spans])
 
 
@@ -56,18 +65,27 @@ def emit_sums(
     operands: Callable[[Sequence[Expr]], tuple[Panel, Panel]],
     *,
     from_zero: bool,
+    blocks: int = 1,
 ) -> None:
-    """The block "sums", over `sums` [..., rows, columns]. `operands` gets the leading indices."""
-    extents = [*sums.shape, _int64(lines)]
-    kinds = [*[T.axis.spatial] * len(sums.shape), T.axis.reduce]
-    looped = [n for n, e in enumerate(extents) if n < len(extents) - 3 or int(e) > 1]
+    """The block "sums", over `sums` [..., rows, columns]. `operands` gets the leading indices.
+
+    Its loops are the leading axes, the `blocks` along K, and one tile: rows, columns and `lines`.
+    Of the last four, those of one step are left out.
+    """
+    *tiles, rows, columns = sums.shape
+    extents = [*tiles, _int64(blocks), rows, columns, _int64(lines)]
+    spatial, reduce = T.axis.spatial, T.axis.reduce
+    kinds = [*[spatial] * len(tiles), reduce, spatial, spatial, reduce]
+    looped = [n for n, e in enumerate(extents) if n < len(tiles) or int(e) > 1]
     with ExitStack() as frames:
         loops = [frames.enter_context(T.serial(_int64(0), extents[n])) for n in looped]
         frames.enter_context(T.sblock("sums"))
         axes = {n: kinds[n](extents[n], i, "int64") for n, i in zip(looped, loops, strict=True)}
-        *index, line = (axes.get(n, _int64(0)) for n in range(len(extents)))
-        *leading, i, j = index
+        *leading, block, i, j, line = (axes.get(n, _int64(0)) for n in range(len(extents)))
+        index = [*leading, i, j]
         lhs, rhs = operands(leading)
+        if blocks > 1:
+            lhs, rhs = lhs.block(block, lines), rhs.block(block, tile.format.rhs_lines(lines))
         term = tile.format.term(lhs.reader(i), rhs.reader(j), line)
         # TVM adds the read of the sums itself, but only to a block with a reduction loop.
         is_implied = from_zero and lines > 1

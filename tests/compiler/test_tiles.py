@@ -11,6 +11,11 @@ from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.shapes import ROWS
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.measure.slices import KernelSlice, build_slices
+from tvm_qwen.measure.slices import expected as expected_result
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS, int8
 from tvm_qwen.schedules.formats.fixed import WINOGRAD
 from tvm_qwen.schedules.tiles.registry import implement
@@ -51,6 +56,28 @@ def test_one_product_in_every_way(numerics):
     for flags in ways:
         got = run_function(function, {"a": A}, numerics=numerics, **flags)["c"]
         assert got.tobytes() == expected.tobytes(), flags
+
+
+@pytest.mark.parametrize("numerics", MODES)
+def test_blocks_along_the_depth(numerics, tmp_path):
+    shape = MatmulShape(numerics, 1, 11, 37, 384, True)
+    assert {0, 128} <= set(shape.depth_blocks)
+    assert (192 in shape.depth_blocks) == (numerics != "fp32")
+    plans = [
+        MatmulPlan(3, 4, 8, 3, 2, rows_first=n % 2 == 0, depth_block=depth)
+        for n, depth in enumerate([0, *shape.depth_blocks[1:][-2:]])
+    ]
+    slices = [KernelSlice(f"plan{n}", shape, shape, plan) for n, plan in enumerate(plans)]
+    options = CompileOptions(numerics=numerics, harts=2)
+    package = build_slices(tmp_path / "p", slices, options, options.resolve_toolchain())
+    with Guest(package) as guest:
+        for each in slices:
+            each.load(guest)
+            guest.call(each.name)
+            assert np.abs(each.result(guest) - expected_result(shape)).max() < 1
+            if each is slices[0]:
+                whole = each.result(guest)
+            assert each.result(guest).tobytes() == whole.tobytes(), each.plan
 
 
 @pytest.mark.parametrize("tile", [(1, 16), (2, 16), (4, 8)])

@@ -71,6 +71,7 @@ class Record:
         for n, (shape, plan) in enumerate(zip(self.shapes, self.plans, strict=True)):
             kernels.append({"shape": shape._asdict(), "plan": plan._asdict()})
             del kernels[-1]["plan"]["recorded"]
+            kernels[-1]["plan"].pop("depth_block", None)
             if self.error is None:
                 kernels[-1] |= {"seconds": _short(self.seconds[n]), "ratio": _short(self.ratios[n])}
         head = {
@@ -159,7 +160,7 @@ def _schema(cls: type) -> type[msgspec.Struct]:
     fields: list[Any] = []
     for name, hint in typing.get_type_hints(cls).items():
         count = Annotated[int, msgspec.Meta(ge=1, le=_LIMITS.get(name, 1 << 62))]
-        if name != "recorded":
+        if name not in ("recorded", "depth_block"):
             fields.append((name, count if hint is int else hint))
     return msgspec.defstruct(cls.__name__, fields, bases=(Table,))
 

@@ -94,7 +94,7 @@ class KernelLibrary:
             attributes["matmul_plan"] = plan = operator.plan
             if len(arguments) == 2 and (loops := loop_count(operator.tile, operator.lines)):
                 attributes |= {
-                    "tile": intrinsic(operator.tile, operator.lines),
+                    "tile": intrinsic(operator.tile, operator.block_lines),
                     "tile_loops": loops,
                 }
         elif operator and tensor_ir.body.block.alloc_buffers:

@@ -62,6 +62,11 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
     def lines(self) -> int:
         return self.tile.format.lhs_lines(self.depth)
 
+    @property
+    def block_lines(self) -> int:
+        """Of one call of the tile."""
+        return self.tile.format.lhs_lines(self.plan.depth_block or self.depth)
+
     def macs(self, *shapes: tuple[int, ...]) -> int:
         return math.prod(shapes[0]) * self.depth
 
@@ -110,7 +115,8 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
             else:
                 sums = scratch("sums", (*tiles, m, n), result.dtype)
                 panels = partial(self._panels, lhs=lhs, rhs=rhs)
-                emit_sums(self.tile, self.lines, sums.buffer, panels, from_zero=True)
+                lines, blocks = self.block_lines, self.lines // self.block_lines
+                emit_sums(self.tile, lines, sums.buffer, panels, from_zero=True, blocks=blocks)
                 *leading, i, j = frames.enter_context(block("result", sums.shape))
                 total = sums[[*leading, i, j]]
             *batch, row_tile, column_tile = leading
