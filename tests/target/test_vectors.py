@@ -185,8 +185,9 @@ def test_an_exported_project_runs_and_makes_the_same_check(package, tmp_path):
 def test_qemu_is_asked_only_for_what_its_version_knows():
     ones = ["rvv_ta_all_1s=on", "rvv_ma_all_1s=on"]
     features = ("zve64d", "zvl256b")
-    assert list(cpu_switches(features, 256, (10, 0))) == ["zve64d=on", "vlen=256", *ones]
-    assert list(cpu_switches(features, 256, (7, 0))) == ["v=on", "vlen=256", "vext_spec=v1.0"]
+    unit = ["v=on", "vlen=256", "vext_spec=v1.0"]
+    assert list(cpu_switches(features, 256, (10, 0))) == [*unit, *ones]
+    assert list(cpu_switches(features, 256, (7, 0))) == unit
 
 
 def test_the_flag_reaches_inspect_and_the_cache(cli, tiny_model, package):

@@ -27,7 +27,7 @@ _PART_OF = {
     "zvfhmin": {"zvfh"},
     "zvkb": {"zvbb"},
     "zve64d": {"v"},
-    "zve64f": {"v", "zve64d"},
+    "zve64f": {"v"},
     "zve64x": {"v", "zve64f"},
     "zve32f": {"v", "zve64f"},
     "zve32x": {"v", "zve64x", "zve32f"},
@@ -56,18 +56,18 @@ def cpu_switches(
     names = {name for name in features if _EXTENSION.fullmatch(name)}
     if "b" in names:
         names = names - {"b"} | {"zba", "zbb", "zbs"}
-    is_old = () < version < _LOWER_CASE_SINCE
-    if is_old and "zve64d" in names:  # QEMU 7.2 has it only as a part of V
+    # QEMU 7.2 has no switch for it alone, and with that of 10.0 the unit cannot be turned on.
+    if "zve64d" in names:
         names.add("v")
     switches = {}
     for name in sorted(names):
         if not _NO_SWITCH_NEEDED.fullmatch(name) and names.isdisjoint(_PART_OF.get(name, ())):
-            capital = is_old and _CAPITALISED.fullmatch(name)
+            capital = () < version < _LOWER_CASE_SINCE and _CAPITALISED.fullmatch(name)
             switches[f"{name.capitalize() if capital else name}=on"] = name
     bits = vlen or promised_length(names)
     if vlen or bits > _DEFAULT_VECTOR_BITS:
         switches[f"vlen={bits}"] = f"zvl{bits}b"
-    if vlen and "v" in names:
+    if vlen:
         switches["vext_spec=v1.0"] = "v"  # or QEMU prints that it has assumed so
     if vlen and not () < version < _ONES_SINCE:
         switches |= dict.fromkeys(_ONES_IN_UNDEFINED_ELEMENTS, "v")
