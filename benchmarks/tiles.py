@@ -6,7 +6,7 @@ from harness import Harness
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.measure.slices import SLICE_WORK, KernelSlice, build_slices, sliced
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulShape, Numerics, blocked
+from tvm_qwen.schedules.choices import Choice, MatmulShape, Numerics, blocked
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -45,7 +45,7 @@ def _tile_slice(
 ) -> KernelSlice:
     shape = MatmulShape(numerics, 1, _ROWS if rows > 1 else 1, _COLUMNS, _DEPTH, True)
     plan = blocked(shape, rows, columns, columns)._replace(winograd=winograd)
-    return KernelSlice(f"tile{number}", shape, sliced(shape, SLICE_WORK), plan)
+    return KernelSlice(f"tile{number}", shape, sliced(shape, SLICE_WORK), Choice(plan.trace))
 
 
 def _nanoseconds(kernel_slice: KernelSlice, guest: Guest) -> float:

@@ -4,13 +4,14 @@ No choice changes a bit of any result.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.tiles.registry import cheapest_size, is_scalar, tile_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
+from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.target import Target
 
@@ -69,7 +70,6 @@ class MatmulPlan(NamedTuple):
     column_block: int
     rows_first: bool = True
     winograd: bool = True
-    recorded: bool = False
     # The elements of K in one call of the tile, from the shape's `depth_blocks`. 0 is all of them.
     depth_block: int = 0
 
@@ -79,18 +79,42 @@ class MatmulPlan(NamedTuple):
             format = format.winograd
         return TileShape(format, self.tile_rows, self.tile_columns, self.panel)
 
+    @property
+    def trace(self) -> Trace:
+        """The plan as decisions, which count the panel in tiles so that any two values fit."""
+        decisions = self._asdict() | {"tiles_across": self.panel // self.tile_columns}
+        del decisions["panel"]
+        return Trace().deciding(decisions)
+
+    def deciding(self, decisions: Mapping[str, int]) -> "MatmulPlan":
+        values: dict[str, Any] = {**self.trace.decisions, **decisions}
+        values["panel"] = values["tile_columns"] * values["tiles_across"]
+        values |= {name: bool(values[name]) for name in ("rows_first", "winograd")}
+        return MatmulPlan(*(values[name] for name in self._fields))
+
 
 class RowShape(NamedTuple):
-    """A kernel that makes several passes over each of its rows."""
+    """Any other of our kernels, by the rows of its first operand."""
 
     operator: str
     rows: int
     width: int
 
 
-class RowPlan(NamedTuple):
-    rows_per_task: int
-    recorded: bool = False
+# What a record finds its kernels by. A new kind of task adds its shape to both.
+Shape: TypeAlias = MatmulShape | RowShape
+SHAPES: dict[str, Any] = {"matmul": MatmulShape, "rows": RowShape}
+
+
+class Choice(NamedTuple):
+    """A plugin's rule comes after a trial and a user's record, and before the other two."""
+
+    trace: Trace
+    source: Literal["trial", "user", "shipped", "default"] = "trial"
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.source in ("user", "shipped")
 
 
 def attention_tile(
@@ -123,10 +147,12 @@ class Chooser:
         tiles = [self._tile(shape) for shape in shapes]
         return self._around(shapes, tiles, math.lcm(*(columns for _, columns in tiles)))
 
-    def allows(self, shape: MatmulShape | RowShape, plan: MatmulPlan | RowPlan) -> bool:
+    def choice(self, shape: Shape) -> Choice | None:
+        """None leaves a kernel to the rules."""
+        return None
+
+    def allows(self, shape: MatmulShape, plan: MatmulPlan) -> bool:
         """Whether the target has a tile for a plan that was made elsewhere."""
-        if isinstance(shape, RowShape) or isinstance(plan, RowPlan):
-            return True
         if plan.depth_block not in shape.depth_blocks:
             return False
         sizes, tile = tile_sizes(self.target, shape.format), plan.tile(shape.numerics)
@@ -149,9 +175,6 @@ class Chooser:
         )
         winograd = is_scalar(self.target, shapes[0].format)
         return [plan._replace(winograd=winograd) for plan in plans]
-
-    def rows(self, shape: RowShape) -> RowPlan:
-        return RowPlan(max(1, TASK_ELEMENTS // shape.width))
 
 
 class Overridden(Chooser):
@@ -178,5 +201,6 @@ class Overridden(Chooser):
             panel *= math.ceil(shapes[0].columns / panel)
         return self._around(shapes, tiles, panel)
 
-    def rows(self, shape: RowShape) -> RowPlan:
-        return self._base.rows(shape)
+    def choice(self, shape: Shape) -> Choice | None:
+        is_overridden = isinstance(shape, MatmulShape) and (self._given or self._original)
+        return None if is_overridden else self._base.choice(shape)

@@ -22,17 +22,16 @@ from tvm_qwen.measure.slices import (
     FEWEST_COLUMNS,
     SLICE_WORK,
     KernelSlice,
-    Shape,
     build_slices,
     describe,
     sliced,
 )
 from tvm_qwen.measure.turns import TimedBuild, count, interleave
-from tvm_qwen.measure.workload import Use, kernel_uses, plans_for
+from tvm_qwen.measure.workload import Use, choice_for, kernel_uses
 from tvm_qwen.reports.bench import REPORT, write_report
 from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden
+from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden, Shape
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.errors import InputError
@@ -98,7 +97,7 @@ def bench(
         for mode in modes
     }
     for use in itertools.chain(*found.values()):
-        plans_for(recorded, use.group)
+        choice_for(recorded, use.group, use.shape)
     recorded.note_unused()
     uses = {mode: list(filter(_is_compared, found[mode])) for mode in modes}
     if not uses["fp32"]:
@@ -208,6 +207,6 @@ def _slices(
     slices = []
     for n, kernel in enumerate(kernels):
         use = by_kernel[kernel]
-        plan = plans_for(chooser, use.group)[use.group.index(use.shape)] if chooser else None
-        slices.append(KernelSlice(f"kernel{n}", use.shape, cut(use.shape), plan))
+        choice = choice_for(chooser, use.group, use.shape) if chooser else None
+        slices.append(KernelSlice(f"kernel{n}", use.shape, cut(use.shape), choice))
     return slices

@@ -104,9 +104,7 @@ def inspect(
     from tvm_qwen.compiler.pipeline import design, read
 
     extensions = Extensions.of(options.plugins)
-    plan = design(
-        read(path, options, extensions, progress), options, extensions.rules, None, progress
-    )
+    plan = design(read(path, options, extensions, progress), options, extensions.rules, progress)
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
     return Inspection(
         None,

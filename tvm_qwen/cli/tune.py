@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--early-stopping", type=count, metavar="N", help="end a task after N trials with no gain")
     add("--tasks", metavar="list|all|0,2-4", help="show the tasks, or tune these (default: all)")
     add("--tuner", choices=("xgb", "random"), default="xgb", help="default: xgb")
+    add("--objective", choices=("time", "instructions"), default="time", help="default: time")
     add("--seed", type=flags.integer(0, 1 << 30), default=0, metavar="N", help="of the search")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster that runs the trials")
     add("--report", metavar="DIR", help="where to write an HTML page")
@@ -36,6 +37,7 @@ def execute(args: Namespace, console: Console) -> int:
         early_stopping=args.early_stopping,
         tasks=args.tasks,
         tuner=args.tuner,
+        objective=args.objective,
         seed=args.seed,
         scheduler=args.scheduler,
         report=args.report,
@@ -50,6 +52,7 @@ def execute(args: Namespace, console: Console) -> int:
     from tvm_qwen.tuning.result import HEADER
 
     console.table(result.table(), HEADER)
+    console.print(result.summary())
     console.print(
         f"Measured {counted(result.trials_measured, 'new trial')}. "
         f"Compile with --tuning-records {args.output} to use the best."
@@ -68,5 +71,5 @@ def _list(args: Namespace, console: Console) -> int:
         console.json({"trials_measured": 0, "tasks": listed})
     else:
         rows = [(t.index, t.name, max(t.calls), f"{t.share:.1%}", t.example) for t in tasks]
-        console.table(rows, ("task", "kernels (rows x depth x columns)", "calls", "share", "first"))
+        console.table(rows, ("task", "kernel (rows x depth x columns)", "calls", "share", "first"))
     return 0

@@ -26,8 +26,8 @@ from tvm_qwen.package.metadata import JSON
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
 from tvm_qwen.package.tiles import tile_extras
-from tvm_qwen.schedules.choices import NUMERICS_VERSION, MatmulPlan, Overridden, RowPlan
-from tvm_qwen.schedules.rules import RULES, Rule
+from tvm_qwen.schedules.choices import NUMERICS_VERSION, Choice, Chooser, Overridden, Shape
+from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.memory_map import MemoryMap, plan_memory
@@ -91,10 +91,15 @@ def design(
     model: Model,
     options: CompileOptions,
     rules: Sequence[Rule] = (),
-    plans: Mapping[str, MatmulPlan | RowPlan] | None = None,
     progress: Progress = SILENT,
+    *,
+    chooser: Chooser | None = None,
+    given: Mapping[str, tuple[Shape, Choice]] | None = None,
 ) -> Blueprint:
-    """Runs the passes, lowers the kernels and plans the memory. `rules` come before ours."""
+    """Runs the passes, lowers the kernels and plans the memory. `rules` come before ours.
+
+    `chooser` takes the place of all tuning records, and `given` is that of `Context`.
+    """
     target = options.resolve_target()
     dumps: dict[str, str] = {}
 
@@ -104,13 +109,14 @@ def design(
             dumps[f"relax-{len(dumps)}-{phase}.txt"] = "\n\n".join(scripts)
 
     original = options.matmul_rhs_layout == "original"
-    recorded = Recorded(target, options.tuning_records, progress)
-    chooser = Overridden(recorded, options.matmul_tile, original=original)
-    context = Context(target, options.numerics, chooser, plans or {}, (*rules, *RULES), progress)
+    chooser = chooser or Recorded(target, options.tuning_records, progress)
+    overridden = Overridden(chooser, options.matmul_tile, original=original)
+    context = Context(target, options.numerics, overridden, given or {}, rules, progress)
     if "relax" in options.dump_code:
         dumps["relax-0-imported.txt"] = model.to_relax().module.script()
     calls = run_passes(model.entries, context, dump_relax)
-    recorded.note_unused()
+    if isinstance(chooser, Recorded):
+        chooser.note_unused()
     _note_idle_tiles(calls, context)
     if legalized := calls.legalized_operators:
         progress.note(

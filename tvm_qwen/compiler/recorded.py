@@ -1,14 +1,16 @@
-"""Chooses schedules by tuning records: the user's first, then the shipped ones, then the rules."""
+"""Chooses schedules by tuning records: the user's first, then the shipped ones."""
 
+import copy
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tvm_qwen.compiler.records import Record, read_records
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.choices import Choice, Chooser, MatmulPlan, MatmulShape, Shape
 from tvm_qwen.system import resources
 from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.system.text import counted
 from tvm_qwen.target.target import Target
 
 
@@ -29,49 +31,68 @@ class Recorded(Chooser):
         self._path, self._progress = path, progress
         shipped = [record for file in shipped_files() for record in read_records(file, progress)]
         self._own = [] if path is None else read_records(Path(path), progress)
-        self._best = {
-            record.shapes: record
-            for record in (*shipped, *self._own)
-            if record.kind == "best" and self.applies(record) and record.error is None
-        }
-        self._asked: set[tuple[Any, ...]] = set()
+        self._best = {r.shape: Choice(r.trace, "shipped") for r in self._bests(shipped)}
+        self._best |= {r.shape: Choice(r.trace, "user") for r in self._bests(self._own)}
+        self._asked: set[Shape] = set()
+
+    def followed_by(self, records: Iterable[Record]) -> "Recorded":
+        """As if the user's file ended in `records`."""
+        longer = copy.copy(self)
+        longer._best = self._best | {r.shape: Choice(r.trace, "user") for r in self._bests(records)}
+        longer._own, longer._asked = [], set()
+        return longer
+
+    def _bests(self, records: Iterable[Record]) -> list[Record]:
+        return [r for r in records if r.kind == "best" and r.error is None and self.applies(r)]
 
     def applies(self, record: Record) -> bool:
-        is_for_target = (record.isa, record.vlen) == (self.target.isa, self.target.vlen)
-        return is_for_target and all(map(self.allows, record.shapes, record.plans))
+        if not record.target.matches(self.target):
+            return False
+        if not isinstance(shape := record.shape, MatmulShape):
+            return True
+        return self.allows(shape, self._plan(shape, Choice(record.trace)))
+
+    def choice(self, shape: Shape) -> Choice | None:
+        self._asked.add(shape)
+        return self._best.get(shape)
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
-        return self._plans(tuple(shapes)) or super().matmuls(shapes)
+        """The panel is the narrowest that holds a whole number of each kernel's own."""
+        choices = [self.choice(shape) for shape in shapes]
+        if not any(choices):
+            return super().matmuls(shapes)
+        wishes = list(map(self._plan, shapes, choices))
+        panel = math.lcm(*(plan.panel for plan in wishes))
+        defaults = self._around(shapes, [self._tile(shape) for shape in shapes], panel)
+        return [
+            wish._replace(panel=panel) if choice else default
+            for choice, wish, default in zip(choices, wishes, defaults, strict=True)
+        ]
 
-    def rows(self, shape: RowShape) -> RowPlan:
-        plans: list[RowPlan] = self._plans((shape,)) or [super().rows(shape)]
-        return plans[0]
+    def shared_panel(self, shape: MatmulShape, group: Sequence[MatmulShape]) -> int:
+        """What the other kernels of `group` need the panel to be a multiple of."""
+        others = (other for other in group if other != shape)
+        return math.lcm(*(self._plan(other, self._best.get(other)).panel for other in others))
 
-    def _plans(self, shapes: tuple[Any, ...]) -> list[Any]:
-        self._asked.add(shapes)
-        record = self._best.get(shapes)
-        return [plan._replace(recorded=True) for plan in record.plans] if record else []
+    def _plan(self, shape: MatmulShape, choice: Choice | None) -> MatmulPlan:
+        (default,) = super().matmuls([shape])
+        return default.deciding(choice.trace.decisions) if choice else default
 
     def note_unused(self) -> None:
         """Says which of the user's records the model had no use for, once it is scheduled."""
 
-        def tasks(records: Sequence[Record]) -> set[tuple[Any, ...]]:
-            return {(record.isa, record.vlen, record.shapes) for record in records}
+        def note(records: Iterable[Record], used: Iterable[Record], why: str) -> None:
+            tasks = {(record.target, record.shape) for record in records}
+            if skipped := tasks - {(record.target, record.shape) for record in used}:
+                self._progress.note(
+                    f"{self._path}: skipped the records of {counted(len(skipped), 'task')}: {why}"
+                )
 
-        needed = {(self.target.isa, self.target.vlen, shapes) for shapes in self._asked}
-        if foreign := tasks(self._own) - needed:
-            self._progress.note(
-                f"{self._path}: skipped the records of {len(foreign)} of {len(tasks(self._own))} "
-                "tasks, which are for other shapes, numerics, instruction sets or vector lengths"
-            )
-        if untiled := (tasks(self._own) & needed) - tasks(list(filter(self.applies, self._own))):
-            self._progress.note(
-                f"{self._path}: skipped the records of {len(untiled)} tasks, which are for "
-                f"tiles that {self.target.board.name} does not have"
-            )
-        finished = tasks([record for record in self._own if record.kind == "best"])
-        if unfinished := (tasks(self._own) & needed) - finished:
-            self._progress.note(
-                f"{self._path}: skipped the trials of {len(unfinished)} unfinished tasks; "
-                "run the same `tvm-qwen tune` again to finish them"
-            )
+        here = [record for record in self._own if record.target.matches(self.target)]
+        note(self._own, here, "they are for another target (its features, vector length or tiles)")
+        best = [record for record in here if record.kind == "best"]
+        needed = [record for record in here if record.shape in self._asked]
+        note(best, needed, "they are for other shapes or numerics")
+        tiled = list(filter(self.applies, needed))
+        note(needed, tiled, f"they are for tiles that {self.target.board.name} does not have")
+        note(needed, best, "they are unfinished; run the same `tvm-qwen tune` again to finish them")

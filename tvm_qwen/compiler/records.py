@@ -7,103 +7,160 @@ import json
 import math
 import os
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, Self
 
 import filelock
 import msgspec
 
 from tvm_qwen.compiler.options import MAX_TILE, MAX_TILE_COLUMNS
-from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.choices import SHAPES, MatmulPlan, MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.replay import check
+from tvm_qwen.schedules.trace import Step, Trace
 from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.schema import SchemaError, Table, decode, json_object, require
 from tvm_qwen.system.whole_file import is_descriptor, whole_file
+from tvm_qwen.target.target import Target
 
 FORMAT = "tvm-qwen tuning record"
-# Version 1 has no `vlen`: all its records are for scalar code.
+# Version 1 has a plan for each kernel that reads one weight, and no trace.
 FORMAT_VERSION = 2
 
 Kind = Literal["trial", "best"]
-_Time = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
+Objective = Literal["time", "instructions"]
+_Cost = Annotated[float, msgspec.Meta(gt=0, lt=1e18)]
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
 _MAX_FILE_BYTES = 256 << 20
 _MAX_NOTES = 5
-_LIMITS = {
-    "tile_rows": MAX_TILE,
-    "tile_columns": MAX_TILE_COLUMNS,
-    "panel": 4 * MAX_TILE_COLUMNS,
-    "row_block": 1 << 20,
-    "column_block": 1 << 20,
-    "rows_per_task": 1 << 20,
+# Of the decisions that are read before a kernel is written.
+_RANGES = {
+    "tile_rows": (1, MAX_TILE),
+    "tile_columns": (1, MAX_TILE_COLUMNS),
+    "tiles_across": (1, 4 * MAX_TILE_COLUMNS),
+    "row_block": (1, 1 << 20),
+    "column_block": (1, 1 << 20),
+    "rows_per_task": (1, 1 << 20),
+    "elements_per_task": (1, 1 << 20),
 }
+
+
+class TargetName(NamedTuple):
+    """All of a target that decides which schedule is best."""
+
+    isa: str
+    # None, in a record of version 1, is any scalar target.
+    features: tuple[str, ...] | None
+    vlen: int | None
+    tiles: tuple[str, ...]
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        tiles = tuple(sorted(tile.stem for tile in target.tiles))
+        return cls(target.isa, tuple(sorted(target.features)), target.vlen, tiles)
+
+    def matches(self, target: Target) -> bool:
+        if self.features is None:
+            return self.isa == target.isa and target.vlen is None
+        return self == self.of(target)
 
 
 @dataclass(frozen=True)
 class Record:
-    """Plans for kernels that are tuned together, and how they did beside the default plans."""
+    """A trace for one kernel, and how it did beside the rules' own."""
 
     kind: Kind
-    isa: str
-    shapes: tuple[Any, ...]
-    plans: tuple[Any, ...]
-    # For each kernel: its seconds at real size, and their ratio to the default plan's.
-    seconds: tuple[float, ...]
-    ratios: tuple[float, ...]
-    # Why the plans were rejected, in which case there are no times.
-    error: str | None
-    # The QEMU, compiler, host and harts that measured them.
-    measured_on: Mapping[str, str]
-    # The vector length that they were compiled for. None is scalar code.
-    vlen: int | None = None
-
-    @property
-    def ratio(self) -> float:
-        """What the search minimises. Prefill and decode count alike, whatever their rows."""
-        return sum(self.ratios) / len(self.ratios) if self.error is None else math.inf
+    target: TargetName
+    objective: Objective
+    shape: Shape
+    trace: Trace
+    # Seconds or instructions at real size, and their ratio to the default's.
+    cost: float = math.inf
+    ratio: float = math.inf
+    # Why the trace was rejected, in which case it has no cost.
+    error: str | None = None
+    # The QEMU, compiler, host and harts that measured it.
+    measured_on: Mapping[str, str] = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        kernels = []
-        for n, (shape, plan) in enumerate(zip(self.shapes, self.plans, strict=True)):
-            kernels.append({"shape": shape._asdict(), "plan": plan._asdict()})
-            del kernels[-1]["plan"]["recorded"]
-            kernels[-1]["plan"].pop("depth_block", None)
-            if self.error is None:
-                kernels[-1] |= {"seconds": _short(self.seconds[n]), "ratio": _short(self.ratios[n])}
-        head = {
+        task = next(name for name, kind in SHAPES.items() if isinstance(self.shape, kind))
+        is_timed = self.error is None
+        line = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
+            "target": self.target._asdict(),
+            "objective": self.objective,
+            "task": task,
+            "shape": self.shape._asdict(),
+            "cost": _short(self.cost) if is_timed else None,
+            "ratio": _short(self.ratio) if is_timed else None,
+            "error": self.error,
+            "measured_on": dict(self.measured_on),
+            "decisions": self.trace.decisions,
+            "steps": self.trace.steps,
         }
-        tail = {"error": self.error, "measured_on": dict(self.measured_on)}
-        target = {"isa": self.isa, "vlen": self.vlen}
-        return json.dumps({**head, **target, "kernels": kernels, **tail}).encode() + b"\n"
+        return json.dumps(line).encode() + b"\n"
 
 
-class _Kernel(msgspec.Struct):
-    shape: dict[str, Any]
-    plan: dict[str, Any]
-    seconds: _Time | None = None
-    ratio: _Time | None = None
-
-
-class _Line(msgspec.Struct):
+class _Head(msgspec.Struct):
     format: Literal["tvm-qwen tuning record"]
     format_version: Literal[1, 2]
     kind: Kind
-    isa: str
-    kernels: Annotated[list[_Kernel], msgspec.Meta(min_length=1)]
     measured_on: dict[str, Any]
     error: str | None = None
-    vlen: Annotated[int, msgspec.Meta(gt=0, le=1 << 16)] | None = None
+
+
+class _Target(Table):
+    isa: str
+    features: tuple[str, ...]
+    vlen: Annotated[int, msgspec.Meta(gt=0, le=1 << 16)] | None
+    tiles: tuple[str, ...]
+
+
+class _Version2(msgspec.Struct):
+    target: _Target
+    objective: Objective
+    task: str
+    shape: dict[str, Any]
+    decisions: dict[str, int]
+    steps: tuple[Step, ...]
+    cost: _Cost | None = None
+    ratio: _Cost | None = None
+
+
+class _Plan1(Table):
+    tile_rows: int
+    tile_columns: Annotated[int, msgspec.Meta(ge=1)]
+    panel: int
+    row_block: int
+    column_block: int
+    rows_first: bool
+    winograd: bool
+
+
+class _RowPlan1(Table):
+    rows_per_task: int
+
+
+class _Kernel1(msgspec.Struct):
+    shape: dict[str, Any]
+    plan: dict[str, Any]
+    seconds: _Cost | None = None
+    ratio: _Cost | None = None
+
+
+class _Version1(msgspec.Struct):
+    isa: str
+    kernels: Annotated[list[_Kernel1], msgspec.Meta(min_length=1)]
 
 
 def _short(value: float) -> float:
-    return float(f"{value:.4g}")
+    return float(f"{value:.7g}")
 
 
 def read_records(path: Path, progress: Progress) -> list[Record]:
@@ -120,11 +177,12 @@ def read_records(path: Path, progress: Progress) -> list[Record]:
     if FORMAT.encode() not in text and not _OPENING.startswith(text.strip()):
         raise InputError(f"{path} holds no tuning records; `tvm-qwen tune -o` writes them")
 
-    records, problems = [], []
+    records: list[Record] = []
+    problems = []
     for number, line in enumerate(text.splitlines(), 1):
         try:
             if line.strip():
-                records.append(_decode(decode(_Line, json_object(line))))
+                records += _decode(json_object(line))
         except SchemaError as error:
             problems.append(f"{path}, line {number}: skipped, since {error}")
     for problem in problems[:_MAX_NOTES]:
@@ -134,42 +192,55 @@ def read_records(path: Path, progress: Progress) -> list[Record]:
     return records
 
 
-def _decode(line: _Line) -> Record:
-    is_rows = "operator" in line.kernels[0].shape
-    shape_type, plan_type = (RowShape, RowPlan) if is_rows else (MatmulShape, MatmulPlan)
-    shapes = tuple(_named_tuple(shape_type, kernel.shape) for kernel in line.kernels)
-    plans = tuple(_named_tuple(plan_type, kernel.plan) for kernel in line.kernels)
-    if not is_rows:
-        _check_layout(shapes, plans)
-    timed = line.kernels if line.error is None else []
-    seconds = tuple(kernel.seconds for kernel in timed if kernel.seconds)
-    ratios = tuple(kernel.ratio for kernel in timed if kernel.ratio)
-    require(len(seconds) == len(ratios) == len(timed), "a kernel lacks its seconds or its ratio")
-    require(line.format_version > 1 or line.vlen is None, "version 1 has no vlen")
-    outcome = seconds, ratios, line.error, line.measured_on
-    return Record(line.kind, line.isa, shapes, plans, *outcome, line.vlen)
+def _decode(table: dict[str, Any]) -> list[Record]:
+    head = decode(_Head, table)
+
+    def record(
+        target: TargetName, objective: Objective, shape: Shape, trace: Trace, *costs: float | None
+    ) -> Record:
+        check(trace)
+        for name, value in trace.choices:
+            least, most = _RANGES.get(name, (value, value))
+            require(least <= value <= most, f"its {name} is not from {least} to {most}")
+        require(getattr(shape, "numerics", "fixed") in FORMATS, "its numerics mode is unknown")
+        require(head.error is not None or all(costs), "it lacks its cost or its ratio")
+        cost, ratio = (each if each and head.error is None else math.inf for each in costs)
+        outcome = cost, ratio, head.error, head.measured_on
+        return Record(head.kind, target, objective, shape, trace, *outcome)
+
+    if head.format_version == 1:
+        old = decode(_Version1, table)
+        scalar = TargetName(old.isa, None, None, ())
+        return [record(scalar, "time", *_migrated(k), k.seconds, k.ratio) for k in old.kernels]
+    line = decode(_Version2, table)
+    require(line.task in SHAPES, "its kind of task is unknown")
+    target = TargetName(*msgspec.structs.astuple(line.target))
+    shape, trace = _shape(SHAPES[line.task], line.shape), Trace((), line.steps)
+    trace = trace.deciding(line.decisions)
+    return [record(target, line.objective, shape, trace, line.cost, line.ratio)]
 
 
-def _named_tuple(cls: Any, table: dict[str, Any]) -> Any:
+def _migrated(kernel: _Kernel1) -> tuple[Shape, Trace]:
+    """A plan of version 1 is the decisions of a trace, whose steps our rule takes again."""
+    if "operator" in kernel.shape:
+        decisions = msgspec.structs.asdict(decode(_RowPlan1, kernel.plan))
+        return _shape(RowShape, kernel.shape), Trace().deciding(decisions)
+    plan = MatmulPlan(**msgspec.structs.asdict(decode(_Plan1, kernel.plan)))
+    require(plan.panel % plan.tile_columns == 0, "its tile does not divide its panel")
+    return _shape(MatmulShape, kernel.shape), plan.trace
+
+
+def _shape(cls: Any, table: dict[str, Any]) -> Any:
     return cls(**msgspec.structs.asdict(decode(_schema(cls), table)))
 
 
 @functools.cache
 def _schema(cls: type) -> type[msgspec.Struct]:
-    """A shape's or a plan's fields, each required, and each number within its limit."""
-    fields: list[Any] = []
-    for name, hint in typing.get_type_hints(cls).items():
-        count = Annotated[int, msgspec.Meta(ge=1, le=_LIMITS.get(name, 1 << 62))]
-        if name not in ("recorded", "depth_block"):
-            fields.append((name, count if hint is int else hint))
+    """A shape's fields, each required, and each number a count."""
+    count = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+    hints = typing.get_type_hints(cls).items()
+    fields: list[Any] = [(name, count if hint is int else hint) for name, hint in hints]
     return msgspec.defstruct(cls.__name__, fields, bases=(Table,))
-
-
-def _check_layout(shapes: Sequence[MatmulShape], plans: Sequence[MatmulPlan]) -> None:
-    require(len({plan.panel for plan in plans}) == 1, "one weight cannot have two panel widths")
-    for shape, plan in zip(shapes, plans, strict=True):
-        require(plan.panel % plan.tile_columns == 0, "its tile does not divide its panel")
-        require(shape.numerics in FORMATS, "its numerics mode is unknown")
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:

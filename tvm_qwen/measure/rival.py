@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tvm_qwen.compiler.passes.workspace import side_by_side
 from tvm_qwen.measure.c_package import c_package
-from tvm_qwen.measure.slices import KernelSlice, Shape, describe, operands
+from tvm_qwen.measure.slices import KernelSlice, describe, operands
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Call, Entry, Tensor
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulShape, RowShape
+from tvm_qwen.schedules.choices import MatmulShape, RowShape, Shape
 from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.toolchain import Toolchain

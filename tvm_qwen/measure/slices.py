@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
+from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.ir.function import Function, Origin
 from tvm_qwen.compiler.ir.graph import Graph
@@ -18,14 +18,12 @@ from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import build, design
+from tvm_qwen.measure.excerpt import Excerpt, seeded
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.choices import Choice, Chooser, MatmulShape, RowShape, Shape
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.target.toolchain import Toolchain
-
-Shape: TypeAlias = MatmulShape | RowShape
-Plan: TypeAlias = MatmulPlan | RowPlan
 
 ROW_OPERATORS: dict[str, Operator] = {"softmax": Softmax(), "rms_norm": RmsNorm(1e-6)}
 
@@ -33,7 +31,8 @@ ROW_OPERATORS: dict[str, Operator] = {"softmax": Softmax(), "rms_norm": RmsNorm(
 SLICE_WORK = 24 << 20
 # Roughly what these cost under QEMU, in integer multiply-accumulates.
 _FLOAT_MAC = 32
-_ROW_ELEMENT = 128
+_ELEMENT = 32
+_COSTLY_ELEMENTS = {"softmax": 128, "rms_norm": 128}
 # A slice keeps enough rows and columns for every tile and block to show what it does.
 FEWEST_COLUMNS = 96
 _FEWEST_ROWS = 32
@@ -44,7 +43,7 @@ _MOST_WEIGHTS = 1 << 22
 def work(shape: Shape) -> int:
     """An estimate of a kernel's cost, in integer multiply-accumulates."""
     if isinstance(shape, RowShape):
-        return shape.rows * shape.width * _ROW_ELEMENT
+        return shape.rows * shape.width * _COSTLY_ELEMENTS.get(shape.operator, _ELEMENT)
     return shape.macs * (_FLOAT_MAC if shape.is_float else 1)
 
 
@@ -94,25 +93,32 @@ def expected(shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class KernelSlice:
-    """The entry `name` computes `timed`, to stand for `shape` under `plan`."""
+    """The entry `name` computes `timed`, to stand for `shape` under `choice`."""
 
     name: str
     shape: Shape
     timed: Shape
-    plan: Plan | None
+    choice: Choice | None
+    # The model's own kernel. A MatMul, which its tile changes, takes only its loops from it.
+    excerpt: Excerpt | None = None
 
     def load(self, guest: Guest) -> None:
         inputs = guest.package.program.entry(self.name).inputs
-        for tensor, values in zip(inputs, operands(self.timed), strict=False):
-            guest.write(tensor, values)
+        arrays = seeded(inputs) if self._is_excerpt else operands(self.timed)
+        for tensor, values in zip(inputs, arrays, strict=False):
+            guest.write(tensor, values.reshape(tensor.shape))
+
+    @property
+    def _is_excerpt(self) -> bool:
+        return self.excerpt is not None and isinstance(self.shape, RowShape)
 
     def result(self, guest: Guest) -> Array:
         return guest.read(guest.package.program.entry(self.name).outputs[0])
 
     def seconds(self, guest: Guest) -> float:
         """Runs the slice, and scales each of its kernels' times to the real shape."""
-        calls = guest.package.program.entry(self.name).calls
-        timings = guest.call(self.name, profile=True).profile
+        entry = guest.package.program.entry(self.name)
+        calls, timings = entry.calls, guest.call(self.name, entry.max_rows, profile=True).profile
         return max(
             1e-9,
             sum(
@@ -127,21 +133,27 @@ class KernelSlice:
                 return shape.rows
             if not multiplies:  # converts and packs the operands that are not constant
                 return shape.batch * (shape.rows + (0 if shape.constant_rhs else shape.columns))
-            down, across = self.plan[:2] if isinstance(self.plan, MatmulPlan) else (1, 1)
+            decisions = self.choice.trace.decisions if self.choice else {}
+            down, across = decisions.get("tile_rows", 1), decisions.get("tile_columns", 1)
             return shape.batch * math.ceil(shape.rows / down) * math.ceil(shape.columns / across)
 
         return size(self.shape) / size(self.timed)
 
     def function(self) -> Function:
+        if self.excerpt and self._is_excerpt:
+            return self.excerpt.function(self.name)
         graph, shape = Graph(self.name), self.timed
         graph.origin = Origin(describe(self.shape))
-        first, *others = operands(shape)
-        x = graph.input("x", first.shape, "float32")
         if isinstance(shape, RowShape):
+            x = graph.input("x", (shape.rows, shape.width), "float32")
             return graph.finish({"y": graph.apply(ROW_OPERATORS[shape.operator], x)})
-        size = others[0].shape
+        axes = self.excerpt.axes - 2 if self.excerpt else 1
+        batch = (*[1] * (axes - 1), shape.batch) if axes else ()
+        x = graph.input("x", (*batch, shape.rows, shape.depth), "float32")
+        size = (*batch, shape.depth, shape.columns)
         if shape.constant_rhs:
-            rhs = graph.weight(Weight(self.name, size, "float32", lambda: operands(shape)[1]))
+            weight = Weight(self.name, size, "float32", lambda: operands(shape)[1].reshape(size))
+            rhs = graph.weight(weight)
         else:
             rhs = graph.input("rhs", size, "float32")
         # A router is what stays in floating point in every mode.
@@ -150,7 +162,11 @@ class KernelSlice:
 
 
 def build_slices(
-    output: Path, slices: Sequence[KernelSlice], options: CompileOptions, toolchain: Toolchain
+    output: Path,
+    slices: Sequence[KernelSlice],
+    options: CompileOptions,
+    toolchain: Toolchain,
+    others: Sequence[Function] = (),
 ) -> Package:
     """One image with an entry for each, made by the passes and code generator that models get."""
     bare = CompileOptions(
@@ -161,6 +177,8 @@ def build_slices(
         cc=options.cc,
         numerics=options.numerics,
     )
-    model = Model([each.function() for each in slices])
-    plans = {each.name: each.plan for each in slices if each.plan}
-    return build(design(model, bare, plans=plans), output, toolchain).package
+    model = Model([*(each.function() for each in slices), *others])
+    given = {each.name: (each.timed, each.choice) for each in slices if each.choice}
+    rules, chooser = Extensions.of(options.plugins).rules, Chooser(bare.resolve_target())
+    blueprint = design(model, bare, rules, chooser=chooser, given=given)
+    return build(blueprint, output, toolchain).package

@@ -32,7 +32,7 @@ class TimedBuild:
     errors: list[float] = field(default_factory=list)
 
     def result(self, guest: Guest) -> Build:
-        recorded = sum(bool(s.plan and s.plan.recorded) for s in self.slices)
+        recorded = sum(bool(s.choice and s.choice.is_recorded) for s in self.slices)
         times, errors = tuple(map(tuple, self.seconds)), tuple(self.errors)
         return Build(self.name, times, errors, self.tolerance, peak_memory(guest.pid), recorded)
 

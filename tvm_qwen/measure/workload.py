@@ -1,58 +1,64 @@
-"""A model's distinct MatMul and row kernels, and how often each of its passes calls them."""
+"""A model's distinct kernels, and how often each of its passes calls them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.passes.kernels import Kernel
 from tvm_qwen.compiler.passes.lower_matmul import distinct, matmul_groups
 from tvm_qwen.compiler.passes.phases import run_passes
-from tvm_qwen.measure.slices import ROW_OPERATORS, Shape
-from tvm_qwen.schedules.choices import Chooser, MatmulShape
+from tvm_qwen.schedules.choices import Choice, Chooser, MatmulShape, Shape
+from tvm_qwen.schedules.trace import Trace
 
-# The kernels that are planned together: all that read one weight, or a row kernel alone.
-Group: TypeAlias = tuple[Any, ...]
+# The MatMuls that read one weight, and so share its panel. Empty for any other kernel.
+Group: TypeAlias = tuple[MatmulShape, ...]
 
 
 @dataclass(frozen=True)
 class Use:
-    """`count` calls of the kernel for `shape`, each time that the pass `stage` runs."""
+    """`count` calls of the kernels for `shape`, each time that the pass `stage` runs."""
 
     stage: str
     group: Group
     shape: Shape
     count: int
-    # The module or node of the first of them.
+    # The module or node of the first call, and its kernel.
     example: str
+    kernel: Kernel
 
 
 def kernel_uses(entries: Sequence[Function], context: Context) -> list[Use]:
-    """An entry and its head make one pass: forward, or prefill and decode."""
     phases: dict[str, Sequence[Function]] = {}
     calls = run_passes(entries, context, phases.__setitem__)
-    entries = phases["recognized"]
-    owners: dict[tuple[str, Group, Shape], list[str]] = defaultdict(list)
-    for group in matmul_groups(entries, context.numerics).values():
-        for var, shape in group.items():
-            entry = next(each for each in entries if var in each.nodes)
-            node, module = entry.origins[var]
-            owners[_stage(entry.name), tuple(distinct(group)), shape].append(module or node)
+    groups: dict[Shape, Group] = {}
+    for group in matmul_groups(phases["recognized"], context.numerics).values():
+        for shape in group.values():
+            groups[shape] = max(groups.get(shape, ()), tuple(distinct(group)), key=len)
 
-    row_shapes = {kernel.name: kernel.row_shape for kernel in calls.kernels}
-    for flat in calls.entries:
-        for call in flat.calls:
-            if (row := row_shapes[call.kernel]) and row.operator in ROW_OPERATORS:
-                owners[_stage(flat.name), (row,), row].append(call.module or call.node)
-    return [Use(*key, len(names), names[0]) for key, names in owners.items()]
-
-
-def plans_for(chooser: Chooser, group: Group) -> tuple[Any, ...]:
-    if isinstance(group[0], MatmulShape):
-        return tuple(chooser.matmuls(group))
-    return (chooser.rows(group[0]),)
+    kernels = {kernel.name: kernel for kernel in calls.kernels}
+    found: dict[tuple[str, Shape], list[tuple[str, Kernel]]] = defaultdict(list)
+    for entry in calls.entries:
+        for call in entry.calls:
+            if own := (kernel := kernels[call.kernel]).shape:
+                found[stage_of(entry.name), own].append((call.module or call.node, kernel))
+    return [
+        Use(stage, groups.get(shape, ()), shape, len(each), *each[0])
+        for (stage, shape), each in found.items()
+    ]
 
 
-def _stage(entry_name: str) -> str:
+def choice_for(chooser: Chooser, group: Group, shape: Shape) -> Choice:
+    """How `chooser` has a kernel built in its model, where the panel may be shared."""
+    choice = chooser.choice(shape) or Choice(Trace(), "default")
+    if not isinstance(shape, MatmulShape):
+        return choice
+    plan = chooser.matmuls(group)[group.index(shape)]
+    return choice._replace(trace=choice.trace.deciding(plan.trace.decisions))
+
+
+def stage_of(entry_name: str) -> str:
+    """An entry and its head make one pass: forward, or prefill and decode."""
     return entry_name.removesuffix("_head")

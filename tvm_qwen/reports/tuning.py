@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tvm_qwen.reports.charts import Point, Series, bar_chart, line_chart
 from tvm_qwen.reports.page import Page
-from tvm_qwen.system.text import counted, duration_text
+from tvm_qwen.system.text import counted
 from tvm_qwen.system.whole_file import write_whole
-from tvm_qwen.tuning.result import HEADER, TaskResult, TuneResult
+from tvm_qwen.tuning.result import HEADER, TaskResult, TuneResult, cost_text
 
 REPORT = "tuning.html"
 
@@ -25,20 +25,21 @@ def write_report(folder: Path, model: str, result: TuneResult) -> None:
     summary = f"of {counted(len(kernels), 'kernel')} beat the default rules, "
     summary += f"after {counted(len(trials), 'trial')}."
     page.banner(str(faster), summary, "good" if faster else "unsure")
+    page.paragraph(result.summary())
     page.heading("Gain per kernel")
-    page.paragraph("As timed again in the final, beside the default. Times are for one call.")
+    page.paragraph("As measured in the final, beside the default. Costs are for one call.")
     gains = [(f"{task}: {kernel['name']}", kernel["gain"]) for task, kernel in kernels]
     page.chart(bar_chart(gains, "gain over the default", "{:.2f}x".format))
     page.table(HEADER, result.table())
 
-    page.heading("Best time against trials")
+    page.heading(f"Best {result.objective} against trials")
     page.paragraph("The best single trial so far. Some are lucky, so the final may show less.")
     for first in range(0, len(tuned), _TASKS_PER_CHART):
         series = [
             Series(f"task {each.task.index}", list(_best_so_far(each)), steps=True)
             for each in tuned[first : first + _TASKS_PER_CHART]
         ]
-        page.chart(line_chart(series, "trials", "time, as % of the default's"))
+        page.chart(line_chart(series, "trials", f"{result.objective}, as % of the default's"))
 
     if rejected := [(t.task.index, r.error) for t in tuned for r in t.trials if r.error]:
         page.heading("Rejected candidates")
@@ -55,6 +56,6 @@ def _best_so_far(result: TaskResult) -> Iterator[Point]:
     yield best
     for count, trial in enumerate(result.trials, 1):
         if 100 * trial.ratio < best.y:
-            times = " + ".join(map(duration_text, trial.seconds))
-            best = Point(count, 100 * trial.ratio, f"{result.task.name}: {times}")
+            cost = cost_text(trial.cost, trial.objective)
+            best = Point(count, 100 * trial.ratio, f"{result.task.name}: {cost}")
         yield best._replace(x=count)

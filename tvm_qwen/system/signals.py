@@ -20,6 +20,33 @@ def handled(numbers: Iterable[int], action: Callable[[int], None]) -> Iterator[N
 
 
 @contextlib.contextmanager
+def remembered() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises again what a handler raised, as the end of the block does.
+
+    Python drops an exception that is raised in a finaliser, and libraries drop others.
+    """
+    raised: list[BaseException] = []
+    handlers = {n: handler for n in ENDING if callable(handler := signal.getsignal(n))}
+
+    def remember(number: int) -> None:
+        try:
+            handlers[signal.Signals(number)](number, None)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    def check() -> None:
+        if raised:
+            raise raised[0]
+
+    with handled(handlers, remember):
+        try:
+            yield check
+        finally:
+            check()
+
+
+@contextlib.contextmanager
 def held() -> Iterator[None]:
     """Puts off Python's handlers, for a library that can crash if one raises in its callbacks."""
     received: list[int] = []

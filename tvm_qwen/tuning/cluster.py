@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from tvm_qwen.measure.workload import Group
+from tvm_qwen.measure.slices import KernelSlice
+from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.progress import Progress
-from tvm_qwen.tuning.trials import Outcome, Plans, TrialSetup, time_candidates
+from tvm_qwen.tuning.trials import Outcome, TrialSetup, measure
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1
@@ -20,17 +21,19 @@ class Executor(Protocol):
         """How many batches can be timed at once."""
 
     def run(
-        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+        self,
+        setup: TrialSetup,
+        default: KernelSlice,
+        batches: Sequence[Sequence[Trace]],
+        rounds: int,
     ) -> Iterator[Outcome]:
         """Times each batch in an image of its own, and yields the outcomes as they come."""
 
 
 @contextlib.contextmanager
-def open_executor(
-    setup: TrialSetup, scheduler: str | None, progress: Progress
-) -> Iterator[Executor]:
+def open_executor(scheduler: str | None, progress: Progress) -> Iterator[Executor]:
     if scheduler is None:
-        yield _Local(setup)
+        yield _Local()
         return
     try:
         import distributed
@@ -41,28 +44,29 @@ def open_executor(
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler {scheduler}: no Dask scheduler there ({error})") from None
     with client:
-        yield _Cluster(setup, client, progress)
+        yield _Cluster(client, progress)
 
 
 class _Local:
     # Two batches on one machine would disturb each other's times.
     width = 1
 
-    def __init__(self, setup: TrialSetup) -> None:
-        self._setup = setup
-
     def run(
-        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+        self,
+        setup: TrialSetup,
+        default: KernelSlice,
+        batches: Sequence[Sequence[Trace]],
+        rounds: int,
     ) -> Iterator[Outcome]:
         for batch in batches:
-            yield from time_candidates(self._setup, group, batch, rounds)
+            yield from measure(setup, default, batch, rounds)
 
 
 class _Cluster:
     """A batch needs nothing but its arguments, so Dask can give a lost worker's to another."""
 
-    def __init__(self, setup: TrialSetup, client: Any, progress: Progress) -> None:
-        self._setup, self._client, self._progress = setup, client, progress
+    def __init__(self, client: Any, progress: Progress) -> None:
+        self._client, self._progress = client, progress
 
     @property
     def width(self) -> int:
@@ -70,13 +74,17 @@ class _Cluster:
             return int(sum(self._client.nthreads().values()))
 
     def run(
-        self, group: Group, batches: Sequence[Sequence[Plans]], rounds: int
+        self,
+        setup: TrialSetup,
+        default: KernelSlice,
+        batches: Sequence[Sequence[Trace]],
+        rounds: int,
     ) -> Iterator[Outcome]:
         import distributed
 
         with self._failures():
             pending = {
-                self._client.submit(time_candidates, self._setup, group, batch, rounds, pure=False)
+                self._client.submit(measure, setup, default, batch, rounds, pure=False)
                 for batch in batches
             }
         deserted = 0

@@ -2,56 +2,87 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tvm_qwen.measure.slices import describe, work
-from tvm_qwen.measure.workload import Group, Use
-from tvm_qwen.schedules.choices import RowShape
-from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace, Space
+from tvm_qwen.compiler.passes.kernels import Kernel
+from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.compiler.records import Objective
+from tvm_qwen.measure.excerpt import Excerpt
+from tvm_qwen.measure.slices import SLICE_WORK, KernelSlice, describe, sliced, work
+from tvm_qwen.measure.workload import Group, Use, choice_for
+from tvm_qwen.schedules.choices import Chooser, MatmulShape, RowShape, Shape
+from tvm_qwen.schedules.rules import Rule
+from tvm_qwen.schedules.spaces import MatmulSpace, PlainSpace, Space
+from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.target import Target
+from tvm_qwen.tuning.designs import Designs
 
 # What every task gets, however little of the time is its own, if there are trials enough.
 _FEWEST_TRIALS = 4
+# Of a pass. A kernel with less in every pass is no task, unless it is a MatMul.
+_LEAST_SHARE = 1e-3
+# Rows and columns that hold several of the largest tiles, of scalar and of vector targets.
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_VECTOR_COLUMNS = 64, 96, 256
 
 
 @dataclass(frozen=True)
 class Task:
-    """Kernels that are tuned together, since they read one weight."""
+    """The kernels of one shape."""
 
     index: int
-    shapes: Group
-    # For each kernel, its calls in one pass.
+    shape: Shape
+    group: Group
+    # In each pass that has any.
     calls: tuple[int, ...]
     # An estimate of its part in the run time, with all passes counting alike.
     share: float
     example: str
+    # The first of them, as the rules schedule it.
+    kernel: Kernel = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
-        return " + ".join(map(describe, self.shapes))
+        return describe(self.shape)
 
-    def space(self, target: Target) -> Space:
-        first = self.shapes[0]
-        return (
-            RowSpace(first, target)
-            if isinstance(first, RowShape)
-            else MatmulSpace(self.shapes, target)
-        )
+    @property
+    def default(self) -> Trace:
+        assert self.kernel.scheduled
+        return self.kernel.scheduled.trace
+
+    def designs(self, chooser: Recorded, rules: Sequence[Rule]) -> Designs:
+        assert self.kernel.scheduled
+        space: Space = PlainSpace(self.shape)
+        if isinstance(self.shape, MatmulShape):
+            shared = chooser.shared_panel(self.shape, self.group)
+            space = MatmulSpace(self.shape, chooser.target, shared)
+        return Designs(self.kernel.scheduled.original, chooser.target, space, rules)
+
+    def slice(self, target: Target, objective: Objective) -> KernelSlice:
+        """What is measured of the kernel, under the default schedule."""
+        timed = self.shape
+        if not isinstance(timed, RowShape):
+            columns = _FEWEST_VECTOR_COLUMNS if target.vlen else _FEWEST_COLUMNS
+            # A count has no noise to rise above.
+            budget = SLICE_WORK // 8 if objective == "instructions" else SLICE_WORK * target.harts
+            timed = sliced(timed, budget, _FEWEST_ROWS, columns)
+        choice = choice_for(Chooser(target), self.group, self.shape)
+        return KernelSlice("standard", self.shape, timed, choice, Excerpt.of(self.kernel))
 
 
 def tasks_of(uses: Sequence[Use]) -> list[Task]:
-    """The heaviest first. A row kernel with one row has nothing to choose."""
-    uses = [use for use in uses if not (isinstance(use.shape, RowShape) and use.shape.rows == 1)]
+    """The heaviest first."""
     stages = {use.stage for use in uses}
     totals = {s: sum(u.count * work(u.shape) for u in uses if u.stage == s) for s in stages}
     found = []
-    for group in dict.fromkeys(use.group for use in uses):
-        own = [use for use in uses if use.group == group]
-        calls = tuple(max(use.count for use in own if use.shape == shape) for shape in group)
-        share = sum(use.count * work(use.shape) / totals[use.stage] for use in own) / len(stages)
-        found.append((group, calls, share, own[0].example))
-    found.sort(key=lambda task: -task[2])
+    for shape in dict.fromkeys(use.shape for use in uses):
+        own = [use for use in uses if use.shape == shape]
+        shares = [use.count * work(shape) / totals[use.stage] for use in own]
+        if isinstance(shape, MatmulShape) or max(shares) >= _LEAST_SHARE:
+            first, calls = own[0], tuple(use.count for use in own)
+            share = sum(shares) / len(stages)
+            found.append((shape, first.group, calls, share, first.example, first.kernel))
+    found.sort(key=lambda task: -task[3])
     return [Task(index, *task) for index, task in enumerate(found)]
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, Numerics, RowPlan
-from tvm_qwen.schedules.rules import RULES, Rule
+from tvm_qwen.schedules.choices import Choice, Chooser, Numerics, Shape
+from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.target import Target
 
@@ -14,8 +14,13 @@ class Context:
     target: Target
     numerics: Numerics
     chooser: Chooser
-    # By the name of an entry of one operator: its plan, in place of the chooser's.
-    plans: Mapping[str, MatmulPlan | RowPlan] = field(default_factory=dict)
-    # The first that gives a schedule is used.
-    rules: Sequence[Rule] = RULES
+    # By the name of an entry of one operator: its choice, in place of the chooser's.
+    given: Mapping[str, tuple[Shape, Choice]] = field(default_factory=dict)
+    # A plugin's, which come before ours.
+    rules: Sequence[Rule] = ()
     progress: Progress = SILENT
+
+    def choice(self, entry: str, shape: Shape) -> Choice | None:
+        """The trace for a kernel of `entry`. A pass reads from it how to write the kernel."""
+        own, choice = self.given.get(entry, (None, None))
+        return choice if type(own) is type(shape) else self.chooser.choice(shape)

@@ -14,13 +14,15 @@ from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
 from tvm_qwen.compiler.ir.kernel import Operand, block, literal, parameter, store
 from tvm_qwen.compiler.ir.operator import Kind
 from tvm_qwen.compiler.ir.ops.generic import TirCall
+from tvm_qwen.compiler.ir.ops.packing import Pack
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.fuse import Group
 from tvm_qwen.compiler.passes.roles import buffer_roles
 from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
-from tvm_qwen.schedules.choices import MatmulPlan, RowPlan, RowShape
+from tvm_qwen.compiler.passes.scheduling import Scheduled, schedule
+from tvm_qwen.schedules.choices import MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.errors import InputError
@@ -36,16 +38,16 @@ class Kernel:
     definition: Expr
     tiles: tuple[TileShape, ...]
     in_place: bool
-    plan: MatmulPlan | RowPlan | None = None
-    # For a kernel that makes several passes over each of its rows.
-    row_shape: RowShape | None = None
+    # For a kernel that can be tuned: what its records go by, and how it was scheduled.
+    shape: Shape | None = None
+    scheduled: Scheduled | None = None
     # The Relax operator that TVM's LegalizeOps wrote it for, if any.
     stands_for: str = ""
 
     @property
     def recorded(self) -> bool:
         """Whether a tuning record chose its schedule."""
-        return self.plan is not None and self.plan.recorded
+        return self.scheduled is not None and self.scheduled.is_recorded
 
 
 class KernelLibrary:
@@ -60,7 +62,7 @@ class KernelLibrary:
         return list(self._kernels.values())
 
     def kernel_for(self, function: Function, group: Group) -> Kernel:
-        key = _structure(function, group), self._context.plans.get(function.name)
+        key = _structure(function, group), self._context.given.get(function.name)
         if key not in self._kernels:
             self._kernels[key] = self._make(function, group)
         return self._kernels[key]
@@ -76,7 +78,7 @@ class KernelLibrary:
         if isinstance(operator, TirCall):
             given = operator.kernel(name, arguments).with_attrs(attributes)
             try:
-                lowered = with_runtime_maths(self._scheduled(given))
+                lowered = with_runtime_maths(schedule(given, self._context).function)
             except ValueError as error:
                 raise InputError(f"{function.origins[group.lead]}: {error}") from None
             return Kernel(name, lowered, definition, (), False, stands_for=operator.stands_for)
@@ -87,32 +89,38 @@ class KernelLibrary:
             return Kernel(name, tensor_ir, definition, tiles, in_place)
 
         extents = at_rows(shape_of(group.lead), function.max_rows)
-        attributes = {"extents": extents}
-        plan: MatmulPlan | RowPlan | None = None
-        row_shape = None
-        if isinstance(operator, TiledMatMul):
-            attributes["matmul_plan"] = plan = operator.plan
-            if len(arguments) == 2 and (loops := loop_count(operator.tile, operator.lines)):
-                attributes |= {
-                    "tile": intrinsic(operator.tile, operator.block_lines),
-                    "tile_loops": loops,
-                }
-        elif operator and tensor_ir.body.block.alloc_buffers:
-            rows = math.prod(extents[:-1])
-            width = math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows
-            row_shape = RowShape(operator.label, rows, max(width, 1))
-            if not isinstance(plan := self._context.plans.get(function.name), RowPlan):
-                plan = self._context.chooser.rows(row_shape)
-            attributes["rows_per_task"] = plan.rows_per_task
-        scheduled = self._scheduled(tensor_ir.with_attrs(attributes))
-        return Kernel(
-            name, scheduled, definition, _called(scheduled, tiles), in_place, plan, row_shape
-        )
+        shape, attributes = _describe(function, group, tensor_ir, extents)
+        choice = self._context.choice(function.name, shape)
+        tensor_ir = tensor_ir.with_attrs({"extents": extents, **attributes})
+        scheduled = schedule(tensor_ir, self._context, choice)
+        tiles = _called(scheduled.function, tiles)
+        return Kernel(name, scheduled.function, definition, tiles, in_place, shape, scheduled)
 
-    def _scheduled(self, function: Expr) -> Expr:
-        schedules = (rule(function, self._context.target) for rule in self._context.rules)
-        chosen = next((sch for sch in schedules if sch is not None), None)
-        return function if chosen is None else chosen.mod["main"]
+
+def _describe(
+    function: Function, group: Group, tensor_ir: Expr, extents: tuple[int, ...]
+) -> tuple[Shape, dict[str, object]]:
+    """What a kernel's records go by, and the attributes that its rule reads."""
+    operator, arguments = function.nodes[group.lead] if group.members else (None, ())
+    label = operator.label if operator else "copy"
+    if isinstance(operator, TiledMatMul):
+        *batch, rows, columns = extents
+        sizes = math.prod(batch), rows, columns, operator.depth
+        shape = MatmulShape(operator.numerics, *sizes, arguments[1] in function.weights)
+        attributes: dict[str, object] = {"matmul_shape": shape, "matmul_plan": operator.plan}
+        if len(arguments) == 2 and (loops := loop_count(operator.tile, operator.lines)):
+            attributes |= {
+                "tile": intrinsic(operator.tile, operator.block_lines),
+                "tile_loops": loops,
+            }
+        return shape, attributes
+    if operator and tensor_ir.body.block.alloc_buffers:
+        rows = math.prod(extents[:-1])
+        width = max(1, math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows)
+        return RowShape(label, rows, width), {"row_width": width}
+    if isinstance(operator, Pack):  # the same task, whichever tile it packs for
+        extents = at_rows(shape_of(arguments[0]), function.max_rows)
+    return RowShape(label, math.prod(extents[:-1]), math.prod(extents[-1:])), {}
 
 
 def _called(function: Expr, tiles: tuple[TileShape, ...]) -> tuple[TileShape, ...]:

@@ -77,7 +77,7 @@ def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
 
 class _Lowering:
     def __init__(self, functions: Sequence[Function], context: Context) -> None:
-        self._progress, self._given = context.progress, context.plans
+        self._progress, self._given = context.progress, context.given
         self._choices: dict[Var, tuple[Numerics, MatmulPlan]] = {}
         # By name: the constants that are packed, and the balance of those that have been read.
         self._packed: dict[str, tuple[Numerics, MatmulPlan]] = {}
@@ -110,8 +110,9 @@ class _Lowering:
         self, graph: Graph, var: Var, role: Role, lhs: Var, matrix: Var, *chosen: Var
     ) -> Var:
         numerics, plan = self._choices[var]
-        if isinstance(given := self._given.get(graph.name), MatmulPlan):
-            plan = given
+        match self._given.get(graph.name):
+            case MatmulShape(), choice:
+                plan = plan.deciding(choice.trace.decisions)
         format = plan.tile(numerics).format
         (*_, rows, depth), columns = shape_of(lhs), shape_of(matrix)[-1]
         if depth > MAX_DEPTH:
