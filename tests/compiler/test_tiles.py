@@ -15,7 +15,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.measure.slices import KernelSlice, build_slices
 from tvm_qwen.measure.slices import expected as expected_result
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape
+from tvm_qwen.schedules.choices import Choice, MatmulPlan, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS, int8
 from tvm_qwen.schedules.formats.fixed import WINOGRAD
 from tvm_qwen.schedules.tiles.registry import implement
@@ -67,7 +67,9 @@ def test_blocks_along_the_depth(numerics, tmp_path):
         MatmulPlan(3, 4, 8, 3, 2, rows_first=n % 2 == 0, depth_block=depth)
         for n, depth in enumerate([0, *shape.depth_blocks[1:][-2:]])
     ]
-    slices = [KernelSlice(f"plan{n}", shape, shape, plan) for n, plan in enumerate(plans)]
+    slices = [
+        KernelSlice(f"plan{n}", shape, shape, Choice(plan.trace)) for n, plan in enumerate(plans)
+    ]
     options = CompileOptions(numerics=numerics, harts=2)
     package = build_slices(tmp_path / "p", slices, options, options.resolve_toolchain())
     with Guest(package) as guest:
@@ -77,7 +79,7 @@ def test_blocks_along_the_depth(numerics, tmp_path):
             assert np.abs(each.result(guest) - expected_result(shape)).max() < 1
             if each is slices[0]:
                 whole = each.result(guest)
-            assert each.result(guest).tobytes() == whole.tobytes(), each.plan
+            assert each.result(guest).tobytes() == whole.tobytes(), each.choice
 
 
 @pytest.mark.parametrize("tile", [(1, 16), (2, 16), (4, 8)])

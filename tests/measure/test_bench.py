@@ -4,12 +4,14 @@ import pytest
 
 from one_matmul import SHAPE, save_model
 from tvm_qwen.cli.main import main
-from tvm_qwen.compiler.records import Record, append_records
+from tvm_qwen.compiler.records import Record, TargetName, append_records
 from tvm_qwen.measure import rival
 from tvm_qwen.measure.slices import KernelSlice, expected
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import MatmulShape, RowPlan, RowShape
+from tvm_qwen.schedules.choices import MatmulShape, RowShape
+from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.target.board import load_board
+from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
 
@@ -73,11 +75,12 @@ def test_bench_counts_instructions_beside_a_vector_rival(model, tmp_path, capsys
 def test_bench_says_which_records_it_skipped(model, tmp_path, capsys):
     path = tmp_path / "records.jsonl"
     for rows in (SHAPE.rows, 1000):
-        shapes = (RowShape("softmax", rows, SHAPE.columns),)
-        append_records(path, [Record("best", "host", shapes, (RowPlan(2),), (1,), (1,), None, {})])
+        shape, host = RowShape("softmax", rows, SHAPE.columns), TargetName.of(Target.of("host"))
+        trace = Trace().deciding({"rows_per_task": 2})
+        append_records(path, [Record("best", host, "time", shape, trace, 1, 1)])
     assert main(["bench", model, "--target=host", "--repeat=1", "--tuning-records", str(path)]) == 0
     printed = capsys.readouterr()
-    assert "skipped the records of 1 of 2 tasks" in printed.err
+    assert "skipped the records of 1 task" in printed.err
     assert "1 in fixed tuned" in printed.out
 
 
