@@ -7,6 +7,8 @@ is tens of times slower. Loads are fast only as bytes, and the more at once the 
 So a pass's LMUL counts single registers here. Wider tiles than these take are left to rvv.py.
 """
 
+from dataclasses import replace
+
 from tvm_qwen.schedules.formats.fixed import FIXED
 from tvm_qwen.schedules.formats.int8 import BIAS, GROUP, INT8, WEIGHT_LINES
 from tvm_qwen.schedules.tiles.routine import LINES, SUMS, WORD
@@ -184,4 +186,4 @@ class _Fixed(_WholeRegisters):
             p.emit(f"vs2r.v v{2 * row}, {p.sums_address(row)}")
 
 
-TILES = [family().tile(_VLEN) for family in (_Int8, _Fixed)]
+TILES = [replace(family().tile(_VLEN), for_emulator=True) for family in (_Int8, _Fixed)]

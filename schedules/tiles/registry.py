@@ -34,6 +34,7 @@ def tiles_for(target: Target, format: WeightFormat) -> list[Tile]:
         tile
         for tile in _built_in()
         if tile.format is format and tile.needs <= has and tile.vlen in (None, target.vlen)
+        if target.is_emulator or not tile.for_emulator
     ]
     return own or [*usable, portable(format)]
 

@@ -46,6 +46,8 @@ class Tile:
     needs: frozenset[str] = frozenset()
     # The one vector length that it is written for. None is scalar code.
     vlen: int | None = None
+    # Whether it is made for QEMU's speed and not for a chip's, and so serves no user's board.
+    for_emulator: bool = False
     # None is any; a tile that has a size makes every plan take it.
     size: Size | None = None
     # The sizes that it is made for, each with the relative cost of a call. Without any, a plan

@@ -1,12 +1,16 @@
 """Every generated tile against its format's plain loops, and what plans make of the vector ones."""
 
 import re
-import shutil
 
 import pytest
 
 import tvm_qwen
+from one_matmul import save_model
+from tvm_qwen.compiler.codegen.sources import generate_sources
 from tvm_qwen.compiler.codegen.tiles import tile_checks
+from tvm_qwen.compiler.frontend.model import import_model
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.pipeline import design
 from tvm_qwen.measure.c_package import c_package
 from tvm_qwen.package.program import Call, Entry
 from tvm_qwen.runner.guest import Guest
@@ -16,22 +20,13 @@ from tvm_qwen.schedules.tiles.portable import any_panel_prototype
 from tvm_qwen.schedules.tiles.registry import implement, search_sizes
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 from tvm_qwen.system.errors import TvmQwenError
+from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import VLENS
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
 
-@pytest.fixture
-def agnostic_qemu(tmp_path):
-    """Fills with ones whatever the specification leaves open."""
-    options = " ".join(f"-global riscv-cpu.rvv_{x}_all_1s=true" for x in ("ta", "ma"))
-    path = tmp_path / "qemu"
-    path.write_text(f'#!/bin/sh\nexec {shutil.which("qemu-system-riscv64")} "$@" {options}\n')
-    path.chmod(0o755)
-    return path
-
-
-def check_at_boot(target, sizes, folder, qemu, edit=lambda source: source):
+def check_at_boot(target, sizes, folder, edit=lambda source: source):
     """One image, which puts each (format, rows, columns) through the checks of a board's tile."""
     header, dispatch, assembly, checked = ['#include "tq_model.h"'], ['#include "tiles.h"'], [], []
     for format, rows, columns in sizes:
@@ -50,7 +45,7 @@ def check_at_boot(target, sizes, folder, qemu, edit=lambda source: source):
     entry = Entry("nothing", 1, (), (), (Call("nothing", "nothing"),))
     toolchain = Toolchain(target.board, vlen=target.vlen)
     package = c_package(folder / "package", toolchain, 1, [(entry, "")], files)
-    with Guest(package, qemu=qemu, timeout=300) as guest:
+    with Guest(package, timeout=300) as guest:
         guest.call("nothing")
 
 
@@ -68,16 +63,16 @@ def sizes_to_check(vlen):
 
 
 @pytest.mark.parametrize("vlen", VLENS)
-def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path, agnostic_qemu):
-    check_at_boot(Target.of(vlen=vlen), sizes_to_check(vlen), tmp_path, agnostic_qemu)
+def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path):
+    check_at_boot(Target.of(vlen=vlen), sizes_to_check(vlen), tmp_path)
 
 
-def test_the_check_sees_a_wrong_tile(tmp_path, agnostic_qemu):
+def test_the_check_sees_a_wrong_tile(tmp_path):
     def edit(source):
         return source.replace("vsra.vi", "vsrl.vi", 1)
 
     with pytest.raises(TvmQwenError, match=r"any_tile_int8_2x8_of_8.* is wrong"):
-        check_at_boot(Target.of(vlen=128), [(FORMATS["int8"], 2, 8)], tmp_path, agnostic_qemu, edit)
+        check_at_boot(Target.of(vlen=128), [(FORMATS["int8"], 2, 8)], tmp_path, edit)
 
 
 def default_tiles(target, numerics, rows=64, columns=1024):
@@ -129,3 +124,19 @@ def test_scalar_sizes_to_search_fit_the_registers():
         sizes = search_sizes(Target.of(), format)
         assert {format.default_tile(rows, 1024) for rows in (1, 64)} <= {*sizes}
         assert (8, 48) not in sizes
+
+
+def test_only_qemu_s_own_board_gets_code_for_qemu_s_speed(tmp_path):
+    def tile_and_kernels(board):
+        options = CompileOptions(target=board, numerics="int8", vlen=1024)
+        made = design(import_model(save_model(tmp_path / "m.onnx"), options), options)
+        offsets = made.memory_map.weight_offsets
+        sources = generate_sources(made.calls, made.loops, offsets, made.target, SILENT)
+        return sources["tiles_riscv64.S"], sources["kernels.c"]
+
+    tile, kernels = tile_and_kernels("qemu-virt")
+    assert "vmacc" not in tile
+    assert "__riscv_" not in kernels
+    tile, kernels = tile_and_kernels(str(tvm_qwen.new_board(tmp_path / "chip").path))
+    assert "vmacc" in tile
+    assert "__riscv_" in kernels

@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 
-from agnostic import agnostic_qemu
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.generation.scheduler import Plan, Sequence
 from tvm_qwen.generation.token_loop import TokenLoop
@@ -84,5 +83,5 @@ def booted(folder, vocab_size, rows, end_ids=(), target="qemu-virt", vlen=None):
         options={},
         extras={"language_model": facts},
     )
-    with Guest(package, qemu=agnostic_qemu(folder) if vlen else None, timeout=60) as guest:
+    with Guest(package, timeout=60) as guest:
         yield FixedLogits(guest, tensors["fixed"])

@@ -123,8 +123,12 @@ class Board:
     folder: Path
     spec: BoardSpec
     tiles: tuple[BoardTile, ...] = ()
-    # Not a built-in board, and in the first format.
-    is_users_version_1: bool = False
+    is_built_in: bool = False
+    version: int = FORMAT_VERSION
+
+    @property
+    def is_users_version_1(self) -> bool:
+        return self.version == 1 and not self.is_built_in
 
     @property
     def name(self) -> str:
@@ -191,10 +195,10 @@ def load_board(target: str | os.PathLike[str], flag: str = "--target") -> Board:
         table = _read_toml(path)
         version = table.pop("format_version", None)
         require(version in (1, FORMAT_VERSION), f"format_version must be 1 or {FORMAT_VERSION}")
-        is_users_version_1 = version == 1 and folder not in built_in.values()
+        is_built_in = folder in built_in.values()
         folder = folder.resolve()
         spec, tiles = decode(BoardSpec, table), _tiles(folder / "tiles", version)
-        return Board(folder, spec, tiles, is_users_version_1)
+        return Board(folder, spec, tiles, is_built_in, version)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{flag} {target}: give {', '.join(built_in)}, or a folder that holds a board.toml"

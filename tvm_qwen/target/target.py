@@ -49,6 +49,11 @@ class Target:
         return self.cpu.vlen
 
     @property
+    def is_emulator(self) -> bool:
+        """A built-in board is one of QEMU's machines. A user's own stands for their chip."""
+        return self.board.is_built_in and self.board.spec.qemu is not None
+
+    @property
     def tiles(self) -> tuple[BoardTile, ...]:
         """Those that the board brings. schedules/tiles/registry.py adds the built-in ones."""
         return self.board.tiles

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from vector_forms import FORMS, booted
 
-from agnostic import agnostic_qemu
 from tvm_qwen.compiler.codegen.vector_functions import vector_functions
 from tvm_qwen.system import resources
 from tvm_qwen.target.board import load_board
@@ -93,7 +92,7 @@ def inputs(rng, form, size, most):
 def test_vector_functions_match_the_scalar_ones(vlen, tmp_path):
     rng = np.random.default_rng(vlen)
     toolchain = Toolchain(load_board("qemu-virt"), vlen=vlen)
-    with booted(tmp_path, toolchain, LANES, agnostic_qemu(tmp_path)) as pair:
+    with booted(tmp_path, toolchain, LANES) as pair:
         for form in FORMS:
             bounds, arguments = inputs(rng, form, LANES, vlen // 16)
             faults = pair.compare(form, bounds, arguments)

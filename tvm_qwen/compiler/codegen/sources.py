@@ -11,6 +11,7 @@ from tvm_qwen.compiler.codegen.tiles import tile_sources
 from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.program import Entry, Tensor
+from tvm_qwen.schedules.tiles.registry import tiles_for
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.target import Target
 
@@ -43,10 +44,10 @@ def generate_sources(
     progress: Progress,
 ) -> dict[str, str]:
     """`loops` has the result of `lowering.to_loops` for each kernel's name."""
-    kernels = {}
+    kernels, vlen = {}, _vlen_of_loops(calls, target)
     for kernel in calls.kernels:
         result = 0 if kernel.in_place else -1
-        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, target.vlen)
+        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, vlen)
         progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
     prototypes = (f"{kernel.prototype};" for kernel in kernels.values())
     return {
@@ -56,6 +57,13 @@ def generate_sources(
         "kernels.c": laid_out(_kernels(calls, kernels)),
         **tile_sources(calls, target),
     }
+
+
+def _vlen_of_loops(calls: CallList, target: Target) -> int | None:
+    """Around a tile for QEMU's speed, loops stay scalar: it would run them a lane at a time."""
+    formats = {shape.format for kernel in calls.kernels for shape in kernel.tiles}
+    is_for_emulator = any(tiles_for(target, format)[0].for_emulator for format in formats)
+    return None if is_for_emulator else target.vlen
 
 
 def _kernels(calls: CallList, sources: Mapping[str, KernelSource]) -> str:
