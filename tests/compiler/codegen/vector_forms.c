@@ -2,7 +2,8 @@
 
 /* The runtime's own tq_fail would end the guest at the first fault. */
 #define tq_fail caught_fail
-#define tq_scale_at_limits caught_scale_at_limits
+#define tq_dequantize_any caught_dequantize_any
+#define tq_leading_zeros caught_leading_zeros
 _Noreturn void caught_fail(enum tq_fault fault, int64_t detail);
 
 #include "../crt_runtime/tq_fixed.c"
