@@ -2,6 +2,8 @@
 
 That leaves nothing to mask: the edge of a tile, padding, and the halves of RoPE become loops of
 their own. TVM's LoopPartition would keep the tests in all parts but one.
+
+A scalar loop at the edge of a tile is cut short in the same way, which spares it a branch a round.
 """
 
 import tvm_ffi
@@ -15,27 +17,41 @@ _MAX_SPLITS = 4
 
 def split_at_bounds_tests(function: Expr) -> Expr:
     def split(loop: Expr) -> Expr:
-        if loop.kind != tirx.ForKind.VECTORIZED:
+        if loop.kind != tirx.ForKind.VECTORIZED and not _is_guarded_store(loop):
             return loop
-        return _split(loop.loop_var, loop.min, loop.min + loop.extent, loop.body, _MAX_SPLITS)
+        return _split(loop, loop.min, loop.min + loop.extent, loop.body, _MAX_SPLITS)
 
     return tvm_ffi.structural_map(function, (tirx.For, split))
 
 
-def _split(counter: Expr, start: Expr, stop: Expr, body: Expr, splits: int) -> Expr:
+def _is_guarded_store(loop: Expr) -> bool:
+    """Such a loop only ends sooner, so splitting it adds no code."""
+    body = loop.body
+    while isinstance(body, tirx.IfThenElse) and body.else_case is None:
+        body = body.then_case
+    is_guarded = isinstance(body, tirx.BufferStore) and not body.same_as(loop.body)
+    return loop.kind == tirx.ForKind.SERIAL and is_guarded and not _comparisons(body)
+
+
+def _comparisons(root: Expr) -> list[Expr]:
     tests: list[Expr] = []
     # The simplifier has left no > or >=.
-    tvm_ffi.structural_walk(body, [(tirx.LT, tests.append), (tirx.LE, tests.append)])
-    for test in tests if splits else ():
+    tvm_ffi.structural_walk(root, [(tirx.LT, tests.append), (tirx.LE, tests.append)])
+    return tests
+
+
+def _split(loop: Expr, start: Expr, stop: Expr, body: Expr, splits: int) -> Expr:
+    counter = loop.loop_var
+    for test in _comparisons(body) if splits else ():
         if (turn := _turn(test, counter, body)) is not None:
             first, holds_before = turn
             middle = tirx.max(start, tirx.min(first, stop))
             before, after = (_decided(body, test, b) for b in (holds_before, not holds_before))
             return tirx.stmt_seq(
-                _split(counter, start, middle, before, splits - 1),
-                _split(counter, middle, stop, after, splits - 1),
+                _split(loop, start, middle, before, splits - 1),
+                _split(loop, middle, stop, after, splits - 1),
             )
-    return tirx.For(counter, start, stop - start, tirx.ForKind.VECTORIZED, body)
+    return tirx.For(counter, start, stop - start, loop.kind, body)
 
 
 def _turn(test: Expr, counter: Expr, body: Expr) -> tuple[Expr, bool] | None:

@@ -27,6 +27,9 @@ PRELUDE = """\
 /* A reduction sets its total in its first round. */
 #pragma GCC diagnostic ignored "-Wuninitialized"
 
+/* QEMU looks up every jump that leaves its page, so a task's loops should not straddle two. */
+#define TASK static __attribute__((aligned(1024)))
+
 /* Has the harts share loop_body(task, ...), for each task from 0 to tasks - 1. */
 #define PARALLEL(loop, tasks, ...) \\
   TVMBackendParallelLaunch(loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
@@ -133,7 +136,7 @@ def _task(name: str, body: str) -> str:
     return f"""\
 struct {name}_operands {{ {"; ".join(fields)}; }};
 
-static void {name}_task(int64_t task, void *closure) {{
+TASK void {name}_task(int64_t task, void *closure) {{
   const struct {name}_operands *operands = closure;
   {name}_body(task, {", ".join(operands)});
 }}
