@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import WeightFormat
-from tvm_qwen.schedules.tiles.registry import cheapest_size, is_scalar, tile_sizes
+from tvm_qwen.schedules.tiles.registry import cheapest_size, fitted_size, is_scalar, tile_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
@@ -145,6 +145,10 @@ class Chooser:
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         """Plans for all the kernels that read one right operand. They share one panel width."""
         tiles = [self._tile(shape) for shape in shapes]
+        # Tiles that were each fitted to their own rows might share no panel but a very wide one.
+        if len(shapes) == 1:
+            shape = shapes[0]
+            tiles = [fitted_size(self.target, shape.format, shape.rows, shape.columns) or tiles[0]]
         return self._around(shapes, tiles, math.lcm(*(columns for _, columns in tiles)))
 
     def choice(self, shape: Shape) -> Choice | None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 
 from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.registry import collect
@@ -51,13 +52,25 @@ def is_scalar(target: Target, format: WeightFormat) -> bool:
 
 def cheapest_size(target: Target, format: WeightFormat, rows: int, columns: int) -> Size | None:
     """What covers a product at the least cost, padding included. None for scalar tiles."""
+    if is_scalar(target, format):
+        return None
+    return _cheapest(tiles_for(target, format), rows, columns, pads=True)
+
+
+def fitted_size(target: Target, format: WeightFormat, rows: int, columns: int) -> Size | None:
+    """The same where the last rows get a tile of their own. None if no tile tells its costs."""
     tiles = tiles_for(target, format)
+    return _cheapest(tiles, rows, columns, pads=not tiles[0].skips_padding)
+
+
+def _cheapest(tiles: Sequence[Tile], rows: int, columns: int, *, pads: bool) -> Size | None:
+    def total(costs: Mapping[Size, float], m: int, n: int) -> float:
+        whole, left = divmod(rows, m)
+        last = costs[m, n] if pads else costs.get((left, n), costs[m, n])
+        return (whole * costs[m, n] + (last if left else 0)) * math.ceil(columns / n)
+
     rivals = tiles if tiles[0].size else tiles[:1]
-    totals = {
-        (m, n): math.ceil(rows / m) * math.ceil(columns / n) * cost
-        for tile in rivals
-        for (m, n), cost in tile.costs.items()
-    }
+    totals = {size: total(tile.costs, *size) for tile in rivals for size in tile.costs}
     return min(totals, key=totals.__getitem__, default=None)
 
 
@@ -72,7 +85,8 @@ def search_sizes(target: Target, format: WeightFormat) -> list[Size]:
 def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
     """The best tile that takes `shape`, and its source."""
     for tile in tiles_for(target, shape.format):
-        if tile.size in (None, (shape.rows, shape.columns)) and (source := tile.source(shape)):
+        fits = tile.size in (None, (shape.rows, shape.columns))
+        if fits and (tile.skips_padding or not shape.padding) and (source := tile.source(shape)):
             return tile, source
     raise ValueError(f"{target.board.name} has no tile for {shape.name}")
 

@@ -10,10 +10,12 @@ values, only the last is written back.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from tvm_qwen.schedules.formats.fixed import FIXED, WINOGRAD
+from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.formats.int8 import BIAS, INT8, WEIGHT_LINES
 from tvm_qwen.schedules.tiles.routine import (
     LHS,
@@ -26,21 +28,29 @@ from tvm_qwen.schedules.tiles.routine import (
     load_word,
     store_word,
 )
-from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
+
+_Body = Callable[[Routine, TileShape], None]
 
 # Takes the place of the count of lines.
 _END = LINES
 # An x86-64 host has 14 registers for QEMU to use, and a product needs six of them.
-_LHS_PAIRS_IN_HOST_REGISTERS = 4
+_PAIRS_IN_HOST_REGISTERS = 4
+# Under QEMU 7.2: a load in pairs of products, and what each pair too many adds to a tile's time.
+_LOAD, _SPILL = 3, 0.1
+# Of both files, less the stack pointer, the arguments and the temporaries.
+_REGISTERS_FOR_DATA = 55
+_MOST_ROWS = 14
+_COLUMNS = (*range(1, 13), 14, 16, 20, 24, 28, 32)
 
 
-def _assembly(body: Callable[[Routine, TileShape], None], tile: TileShape) -> str | None:
+def _assembly(body: _Body, tile: TileShape) -> str | None:
     """None for a tile that is better left to the C compiler, such as one too large."""
     if tile.columns % tile.format.column_multiple:
         return None
     routine = Routine()
     routine.emit(
-        f"li {routine.t0}, {tile.rows * WORD}",
+        f"li {routine.t0}, {tile.height * WORD}",
         f"mul {_END}, {_END}, {routine.t0}",
         f"add {_END}, {_END}, {LHS}",
     )
@@ -58,47 +68,80 @@ def _run_length(words: int, room: int) -> int:
     return math.ceil(words / math.ceil(words / room))
 
 
-def _int32_body(r: Routine, tile: TileShape) -> None:
-    """A tile of few rows takes two lines a round, and so fetches each sum half as often."""
-    unroll = 2 if 2 * tile.rows <= _LHS_PAIRS_IN_HOST_REGISTERS else 1
-    b0, b1 = r.take(2)
-    a = [[r.take(2) for _ in range(tile.rows)] for _ in range(unroll)]
-    sums = r.take(tile.rows * tile.columns, or_float=True)
-    run = _run_length(tile.columns, r.free // unroll)
-    words = [r.take(run, or_float=True) for _ in range(unroll)]
-    lhs_line, rhs_line = tile.rows * WORD, tile.panel * WORD
+class _Side(NamedTuple):
+    """One operand of an int32 tile."""
 
-    def multiply(j: int, word: str, rows: list[list[str]]) -> None:
-        pair = r.read(word)
-        r.emit(f"sext.w {b0}, {pair}", f"srai {b1}, {pair}, 32")
-        for i, (a0, a1) in enumerate(rows):
+    pointer: str
+    # The tile's words in a line, and the line's bytes.
+    words: int
+    stride: int
+    # From the sum of one of its words to that of the next.
+    sums_stride: int
+
+
+def _lines_held(words: int) -> int:
+    return 2 if 2 * words <= _PAIRS_IN_HOST_REGISTERS else 1
+
+
+def _int32_costs() -> dict[Size, float]:
+    """In pairs of products, for the sizes that leave registers for three loads in a run."""
+    costs = {}
+    for rows, columns in itertools.product(range(1, _MOST_ROWS + 1), _COLUMNS):
+        held = min(rows, columns)
+        if rows * columns + (2 * held + 3) * _lines_held(held) <= _REGISTERS_FOR_DATA:
+            spills = 1 + _SPILL * max(0, held - _PAIRS_IN_HOST_REGISTERS)
+            costs[rows, columns] = (rows * columns + _LOAD * (rows + columns)) * spills
+    return costs
+
+
+def _int32_body(r: Routine, tile: TileShape) -> None:
+    """The shorter side of the tile is held in the host's registers, and the other passes by.
+
+    A very short one is held for two lines, so that each sum is fetched half as often.
+    """
+    rows = _Side(LHS, tile.rows, tile.height * WORD, tile.columns)
+    columns = _Side(RHS, tile.columns, tile.panel * WORD, 1)
+    held, passing = sorted((rows, columns), key=lambda side: side.words)
+    unroll = _lines_held(held.words)
+    b0, b1 = r.take(2)
+    a = [[r.take(2) for _ in range(held.words)] for _ in range(unroll)]
+    sums = r.take(tile.rows * tile.columns, or_float=True)
+    # The first word of a run is split where it lies.
+    run = _run_length(passing.words, (r.free + 1) // unroll)
+    spare = iter([b1, *r.take(run * unroll - 1, or_float=True)])
+    words = [[next(spare) for _ in range(run)] for _ in range(unroll)]
+
+    def multiply(j: int, word: str, pairs: list[list[str]]) -> None:
+        r.split(r.read(word), b0, b1)
+        for i, (a0, a1) in enumerate(pairs):
             if tile.format is WINOGRAD:
                 r.emit(f"add {r.t0}, {b0}, {a1}", f"add {r.t1}, {b1}, {a0}")
                 r.emit(f"mul {r.t0}, {r.t0}, {r.t1}")
             else:
                 r.emit(f"mul {r.t0}, {b0}, {a0}", f"mul {r.t1}, {b1}, {a1}")
                 r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
-            r.add_to(sums[i * tile.columns + j], r.t0)
+            r.add_to(sums[i * held.sums_stride + j * passing.sums_stride], r.t0)
 
     def step(lines: int) -> None:
-        pairs = [pair for rows in a[:lines] for pair in rows]
-        for n, (a0, _) in enumerate(pairs):
-            r.load(a0, LHS, n * WORD)
-        for first in range(0, tile.columns, run):
-            columns = range(first, min(first + run, tile.columns))
-            for line, j in itertools.product(range(lines), columns):
-                r.load(words[line][j - first], RHS, line * rhs_line + j * WORD)
-            for a0, a1 in pairs if first == 0 else ():
-                r.split(a0, a1)
-            for j, line in itertools.product(columns, range(lines)):
+        for line, i in itertools.product(range(lines), range(held.words)):
+            r.load(a[line][i][1], held.pointer, line * held.stride + i * WORD)
+        r.advance(held.pointer, lines * held.stride)
+        for first in range(0, passing.words, run):
+            batch = range(first, min(first + run, passing.words))
+            for line, j in itertools.product(range(lines), batch):
+                r.load(words[line][j - first], passing.pointer, line * passing.stride + j * WORD)
+            if batch.stop == passing.words:
+                r.advance(passing.pointer, lines * passing.stride)
+            for a0, a1 in itertools.chain(*a[:lines]) if first == 0 else ():
+                r.split(a1, a0, a1)
+            for j, line in itertools.product(batch, range(lines)):
                 multiply(j, words[line][j - first], a[line])
-        r.advance(LHS, lines * lhs_line)
-        r.advance(RHS, lines * rhs_line)
 
     homes = [(total, f"{n * WORD}({SUMS})") for n, total in enumerate(sums)]
     r.emit(*(load_word(*home) for home in homes))
     if unroll == 2:
-        r.emit(f"addi {_END}, {_END}, -{lhs_line}", f"bgeu {LHS}, {_END}, 2f")
+        r.advance(_END, -rows.stride)
+        r.emit(f"bgeu {LHS}, {_END}, 2f")
     r.emit("1:")
     step(unroll)
     r.emit(f"bltu {LHS}, {_END}, 1b")
@@ -129,15 +172,15 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
 
     r.emit("2:")
     for i, row in enumerate(a):
-        r.emit(f"ld {row[0]}, {i * WORD}({LHS})")
-        r.emit(f"ld {row[2]}, {(tile.rows + i) * WORD}({LHS})")
+        r.emit(f"ld {row[1]}, {i * WORD}({LHS})")
+        r.emit(f"ld {row[3]}, {(tile.height + i) * WORD}({LHS})")
     for first in range(0, pairs, len(words)):
         loaded = list(zip(range(first, pairs), words, strict=False))
         for pair, word in loaded:
             r.load(word, RHS, pair * WORD)
         for row, total in zip(a, activations, strict=True) if first == 0 else ():
-            r.split(*row[:2])
-            r.split(*row[2:])
+            r.split(row[1], *row[:2])
+            r.split(row[3], *row[2:])
             r.emit(f"add {r.t0}, {row[0]}, {row[1]}", f"add {r.t1}, {row[2]}, {row[3]}")
             r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
             r.add_to(total, r.t0)
@@ -150,7 +193,7 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
                 for i, row in enumerate(a):
                     r.emit(f"mul {r.t0}, {weights}, {row[k]}")
                     r.add_to(lanes[i * pairs + pair], r.t0)
-    r.advance(LHS, 2 * tile.rows * WORD)
+    r.advance(LHS, 2 * tile.height * WORD)
     r.advance(RHS, tile.panel * 4)
     r.emit(f"addi {count}, {count}, -1", f"bnez {count}, 2b")
 
@@ -161,8 +204,8 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
         r.emit(f"mul {bias}, {r.read(total)}, {r.t0}")
     scales, (low, high) = a[0][1:3], (weights, rest)
     for pair in range(pairs):
-        r.emit(f"ld {scales[0]}, {pair * WORD}({RHS})")
-        r.split(*scales)
+        r.emit(f"ld {scales[1]}, {pair * WORD}({RHS})")
+        r.split(scales[1], *scales)
         for i, bias in enumerate(biases):
             r.emit(f"sub {high}, {r.read(lanes[i * pairs + pair])}, {bias}")
             r.emit(f"sext.w {low}, {high}", f"sub {high}, {high}, {low}")
@@ -175,7 +218,12 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
     r.emit(f"bne {LHS}, {_END}, 1b")
 
 
+def _tile(format: WeightFormat, body: _Body, costs: Mapping[Size, float]) -> Tile:
+    source, needs = partial(_assembly, body), frozenset({"riscv64"})
+    return Tile(format, source, "assembly", needs, costs=costs, skips_padding=True)
+
+
 TILES = [
-    Tile(format, partial(_assembly, body), "assembly", needs=frozenset({"riscv64"}))
-    for format, body in ((FIXED, _int32_body), (WINOGRAD, _int32_body), (INT8, _int8_body))
+    *(_tile(format, _int32_body, _int32_costs()) for format in (FIXED, WINOGRAD)),
+    _tile(INT8, _int8_body, {}),
 ]

@@ -40,9 +40,9 @@ class Routine:
             taken.append(pool.pop(0))
         return taken
 
-    def split(self, low: str, high: str) -> None:
-        """Turns the pair of int32 in `low` into two int64."""
-        self.emit(f"srai {high}, {low}, 32", f"sext.w {low}, {low}")
+    def split(self, pair: str, low: str, high: str) -> None:
+        """Turns a pair of int32 into two int64. With the shift last, QEMU need not copy `pair`."""
+        self.emit(f"sext.w {low}, {pair}", f"srai {high}, {pair}, 32")
 
     def load(self, register: str, base: str, offset: int) -> None:
         if offset >= _IMMEDIATE_LIMIT:

@@ -4,7 +4,7 @@ A kernel names only a `TileShape`. Which `Tile` stands behind that name is up to
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tvm_qwen.schedules.formats.format import WeightFormat
@@ -24,10 +24,22 @@ class TileShape:
     columns: int
     # The columns that lie side by side in a line of the right operand.
     panel: int
+    # The rows of padding that follow the tile's own in each line of the left operand.
+    padding: int = 0
+
+    @property
+    def height(self) -> int:
+        """The rows that lie side by side in a line of the left operand."""
+        return self.rows + self.padding
+
+    def shortened(self, rows: int) -> "TileShape":
+        """The tile for the first `rows` of the same operands and the same sums."""
+        return replace(self, rows=rows, padding=self.height - rows)
 
     @property
     def name(self) -> str:
-        return f"tile_{self.format.label}_{self.rows}x{self.columns}_of_{self.panel}"
+        rows = f"{self.rows}of{self.height}" if self.padding else self.rows
+        return f"tile_{self.format.label}_{rows}x{self.columns}_of_{self.panel}"
 
     @property
     def prototype(self) -> str:
@@ -55,6 +67,8 @@ class Tile:
     costs: Mapping[Size, float] = field(default_factory=dict)
     # Whether a shape that `source` takes is also one that is worth tuning for.
     suits: Callable[[TileShape], bool] = lambda shape: True
+    # Whether `source` takes a shape with `padding`. If not, the last rows pay for a whole tile.
+    skips_padding: bool = False
     # For a board's own tile, which `source` only calls: its function, and its file in a package.
     function: str | None = None
     file: str | None = None

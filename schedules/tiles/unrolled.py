@@ -39,7 +39,7 @@ def _cells(shape: TileShape) -> list[tuple[int, int, int]]:
 
 
 def _advance(shape: TileShape) -> str:
-    return f"lhs += {shape.rows}, rhs += {shape.panel}"
+    return f"lhs += {shape.height}, rhs += {shape.panel}"
 
 
 def _function(shape: TileShape, *body: str) -> str | None:
@@ -53,6 +53,6 @@ def _fits_registers(shape: TileShape) -> bool:
 
 
 TILES = (
-    Tile(FUSED, _fused, suits=_fits_registers),
-    Tile(SEQUENTIAL, _sequential, suits=_fits_registers),
+    Tile(FUSED, _fused, suits=_fits_registers, skips_padding=True),
+    Tile(SEQUENTIAL, _sequential, suits=_fits_registers, skips_padding=True),
 )

@@ -67,7 +67,7 @@ class Pass:
     def lhs_offset(self, row: int, k: int) -> int:
         """In bytes from `lhs`, for a row of this pass."""
         line, word = divmod(k, cell := self.tile.format.lhs_cell)
-        return ((line * self.tile.rows + row) * cell + word) * WORD_BYTES
+        return ((line * self.tile.height + row) * cell + word) * WORD_BYTES
 
     def sums_offset(self, row: int, column: int = 0) -> int:
         size = 4 if self.tile.format.is_float else 8
@@ -124,7 +124,8 @@ class Family(ABC):
         ]
         costs = {size: self._cost(size, lanes) for size in sizes}
         source = partial(self._source, vlen)
-        return Tile(self.format, source, "assembly", frozenset({"riscv64"}), vlen, costs=costs)
+        needs = frozenset({"riscv64"})
+        return Tile(self.format, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
 
     def _passes(self, size: Size, lanes: int) -> Iterator[tuple[range, range]]:
         (rows, columns), widest = size, max(self.lmuls) * lanes

@@ -6,19 +6,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tvm_qwen
 from graphs import booted, compile_function, forward, run_function
+from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.frontend.onnx.importer import import_onnx
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.shapes import ROWS
 from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.pipeline import design
 from tvm_qwen.measure.slices import KernelSlice, build_slices
 from tvm_qwen.measure.slices import expected as expected_result
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Choice, MatmulPlan, MatmulShape
+from tvm_qwen.schedules.choices import Choice, Chooser, MatmulPlan, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS, int8
 from tvm_qwen.schedules.formats.fixed import WINOGRAD
-from tvm_qwen.schedules.tiles.registry import implement
+from tvm_qwen.schedules.tiles.registry import implement, search_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.target.target import Target
 
@@ -51,6 +54,7 @@ def test_one_product_in_every_way(numerics):
     if numerics in ("fixed", "int8"):  # the float modes have only portable tiles
         ways += [
             {"matmul_tile": (1, 8), "matmul_rhs_layout": "original"},
+            {"matmul_tile": (13, 2)},  # the columns are held, and the rows pass by
             {"matmul_tile": (9, 10), "harts": 2},  # too large for the registers
         ]
     for flags in ways:
@@ -107,12 +111,44 @@ def test_a_whole_model_in_two_ways(numerics):
     assert first["logits"].tobytes() == second["logits"].tobytes()
 
 
-def test_rows_given_at_run_time_ignore_what_lies_in_the_padding():
-    with booted(dense(B, ROWS, len(A)), harts=2) as guest:
+@pytest.mark.parametrize(
+    ("numerics", "tile", "vlen"),
+    [
+        ("fixed", (7, 4), None),
+        ("int8", (3, 6), None),
+        ("fp32", (4, 4), None),
+        ("int8", (6, 8), 128),
+    ],
+)
+def test_rows_given_at_run_time_end_in_a_tile_of_their_own(numerics, tile, vlen):
+    flags = {"numerics": numerics, "matmul_tile": tile, "vlen": vlen, "harts": 2}
+    with booted(dense(B, ROWS, len(A)), **flags) as guest:
+        kernels = tvm_qwen.inspect(guest.package.path).kernels
+        assert {t.rows for k in kernels for t in k.tiles} == set(range(1, tile[0] + 1))
         whole = forward(guest, {"a": A}, len(A))["c"]
-        for rows in (1, 4, 5, 65):
+        assert np.abs(whole - A @ B).max() < (0.5 if numerics == "int8" else 1e-4)
+        for rows in (*range(1, tile[0] + 2), 65):
             poisoned = np.where(np.arange(len(A))[:, None] < rows, A, np.nan)
             assert forward(guest, {"a": poisoned}, rows)["c"].tobytes() == whole[:rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("rows", "target", "heights"),
+    [(13, "qemu-virt", [4, 1]), (12, "qemu-virt", [4]), (13, "host", [4])],
+)
+def test_only_ragged_rows_get_a_short_tile(rows, target, heights):
+    options = CompileOptions(target=target, harts=1, matmul_tile=(4, 8))
+    kernels = design(Model([dense(B, rows)]), options).calls.kernels
+    assert [tile.rows for kernel in kernels for tile in kernel.tiles] == heights
+
+
+def test_the_default_tile_fits_the_rows_and_the_registers():
+    target = Target.of()
+    for rows in (5, 9, 10):
+        (plan,) = Chooser(target).matmuls([MatmulShape("fixed", 1, rows, 1000, 500, True)])
+        assert plan.tile_rows == rows
+    for m, n in search_sizes(target, WINOGRAD):
+        assert implement(target, TileShape(WINOGRAD, m, n, n))[0].language == "assembly"
 
 
 def test_fp32_seq_is_the_plain_loop():

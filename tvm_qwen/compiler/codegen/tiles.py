@@ -81,8 +81,8 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
     return {k.name: list(dict.fromkeys(uses[s] for s in k.tiles)) for k in calls.kernels if k.tiles}
 
 
-def _order(shape: TileShape) -> tuple[str, int, int, int]:
-    return shape.format.label, shape.rows, shape.columns, shape.panel
+def _order(shape: TileShape) -> tuple[str, int, int, int, int]:
+    return shape.format.label, shape.rows, shape.columns, shape.panel, shape.padding
 
 
 def _file(tile: Tile, target: Target) -> str:

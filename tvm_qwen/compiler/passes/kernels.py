@@ -24,6 +24,7 @@ from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
 from tvm_qwen.compiler.passes.scheduling import Scheduled, schedule
 from tvm_qwen.schedules.choices import MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
+from tvm_qwen.schedules.tiles.last_rows import short_tiles, with_short_tiles
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.errors import InputError
 
@@ -93,8 +94,12 @@ class KernelLibrary:
         choice = self._context.choice(function.name, shape)
         tensor_ir = tensor_ir.with_attrs({"extents": extents, **attributes})
         scheduled = schedule(tensor_ir, self._context, choice)
-        tiles = _called(scheduled.function, tiles)
-        return Kernel(name, scheduled.function, definition, tiles, in_place, shape, scheduled)
+        final = scheduled.function
+        if isinstance(operator, TiledMatMul):
+            shorter = short_tiles(self._context.target, operator.tile, operator.rows)
+            final = with_short_tiles(final, operator.tile, shorter, operator.rows)
+            tiles += shorter
+        return Kernel(name, final, definition, _called(final, tiles), in_place, shape, scheduled)
 
 
 def _describe(
