@@ -19,7 +19,7 @@ from tvm_qwen.target.target import Target
 Decisions = Mapping[str, int]
 
 ELEMENTS_PER_TASK = (1 << 10, 1 << 12, 1 << 14)
-_SCALAR_COLUMNS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
+_SCALAR_COLUMNS = (*range(2, 13), 14, 16, 20, 24, 28, 32, 40, 48)
 _TILES_ACROSS = (1, 2, 4)
 # In tiles. A task's blocks decide what stays in the host's caches and in QEMU's TLB.
 _ROW_BLOCKS = (2, 4, 8, 16, 32, 64)

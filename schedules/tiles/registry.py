@@ -13,7 +13,7 @@ from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
 from tvm_qwen.target.target import Target
 
 # What is tried of a tile that names no sizes of its own.
-SCALAR_ROWS = (1, 2, 3, 4, 5, 6, 8)
+SCALAR_ROWS = tuple(range(1, 15))
 _SCALAR_COLUMNS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
 
 

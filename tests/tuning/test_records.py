@@ -61,7 +61,7 @@ def test_the_last_best_record_wins_and_trials_do_not_count(path):
 def test_a_record_that_does_not_apply_is_skipped_with_a_message(path, isa, shape, kind, message):
     append_records(path, [dataclasses.replace(BEST, kind=kind)])
     chooser = Recorded(Target.of("host" if isa == "host" else "qemu-virt"), path, notes := Notes())
-    assert chooser.matmuls([shape]) == Chooser(Target.of()).matmuls([shape])
+    assert chooser.matmuls([shape]) == Chooser(chooser.target).matmuls([shape])
     chooser.note_unused()
     assert len(notes) == 1
     assert message in notes[0]
