@@ -3,8 +3,12 @@
 #include "tq_protocol.h"
 #include "tq_runtime.h"
 
+/* For a board whose line needs no readying. */
+__attribute__((weak)) void tq_board_buffer_input(void) {}
+
 int tq_main(void) {
   static struct tq_frame frame;
+  tq_board_buffer_input();
   tq_send(TQ_FRAME_READY, tq_config.bundle_id, sizeof tq_config.bundle_id);
   for (;;) {
     tq_receive(&frame);

@@ -24,6 +24,10 @@ void tq_board_write_byte(uint8_t byte);
 uint8_t tq_board_read_byte(void);
 bool tq_board_byte_waiting(void);
 
+/* Optional. Readies the line for long transfers, and may drop what has come so far. The request
+ * server calls it; a program that must read all that was sent before it booted does not. */
+void tq_board_buffer_input(void);
+
 /* One clock for all harts, at the `timebase_hz` of board.toml. */
 uint64_t tq_board_ticks(void);
 uint64_t tq_board_instructions(void);

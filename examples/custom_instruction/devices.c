@@ -19,9 +19,11 @@ void uart_start(void) {
   UART(DIVISOR_LOW) = 1;
   UART(DIVISOR_HIGH) = 0;
   UART(LINE_CONTROL) = EIGHT_BITS;
-  UART(FIFO_CONTROL) = FIFO_ON | INTERRUPT_AT_14_BYTES;
   UART(INTERRUPTS) = ON_RECEIVE;
 }
+
+/* Not in uart_start, because turning the FIFO on empties the receiver. */
+void tq_board_buffer_input(void) { UART(FIFO_CONTROL) = FIFO_ON | INTERRUPT_AT_14_BYTES; }
 
 bool tq_board_byte_waiting(void) { return UART(LINE_STATUS) & RECEIVED; }
 
