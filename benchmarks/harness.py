@@ -58,6 +58,7 @@ class Harness:
     scratch: Path
     floor: FmaFloor
     qemu10_folder: Path
+    seed: int = 0
     missed: list[str] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)
 

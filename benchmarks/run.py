@@ -9,14 +9,15 @@ from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from tiles import tiles
-from tuners import tuning
+from tuners import searching, shipped, trials, tuning
 from tvm_qwen.measure.floor import fma_floor
 from tvm_qwen.measure.host import measured_on
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from vectors import vectors
 
-DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, vectors, tuning)
+DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, vectors)
+DEFAULT += (tuning, trials, searching, shipped)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
 
 
@@ -30,6 +31,7 @@ def main() -> int:
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER, metavar="DIR")
     parser.add_argument("--layers", type=int, default=FULL_LAYERS, help="fewer, for a quick try")
     parser.add_argument("--qemu10", type=Path, default=ROOT / "build/qemu10", metavar="DIR")
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes that are tuned")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
@@ -39,7 +41,9 @@ def main() -> int:
     models.mkdir(parents=True, exist_ok=True)
     # Beside the models, since the system's temporary folder may be memory.
     with tempfile.TemporaryDirectory(dir=models) as scratch, fma_floor(toolchain) as floor:
-        harness = Harness(SeededModels(models, args.layers), Path(scratch), floor, args.qemu10)
+        harness = Harness(
+            SeededModels(models, args.layers), Path(scratch), floor, args.qemu10, args.seed
+        )
         print(f"FMA floor {floor.sample():.1f} ns; models of {args.layers} layers")
         for section in [SECTIONS[name] for name in args.sections] or DEFAULT:
             print(f"\n{section.__name__}: {section.__doc__}", flush=True)

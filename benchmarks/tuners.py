@@ -1,63 +1,198 @@
-"""The tuner itself, on a MatMul that no shipped record covers."""
+"""The tuner itself, on MatMuls that no shipped record covers, and what the shipped ones gain."""
 
+import contextlib
 import math
+import random
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import tvm_qwen
 from harness import Harness, command
+from release import released_command
+from tvm_qwen.api.tune import list_tasks
+from tvm_qwen.cli.console import Console
+from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.options import CompileOptions
-from tvm_qwen.compiler.records import read_records
-from tvm_qwen.schedules.choices import Chooser, Overridden
+from tvm_qwen.compiler.pipeline import read
+from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.compiler.records import Objective
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import Chooser, MatmulShape
+from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.progress import SILENT
-from tvm_qwen.target.target import Target
-from tvm_qwen.tuning.trials import TrialSetup, time_candidates
+from tvm_qwen.tuning.designs import Designs
+from tvm_qwen.tuning.search import Learner, Search, Tuner
+from tvm_qwen.tuning.session import BATCH
+from tvm_qwen.tuning.trials import TrialSetup, measure
+from tvm_qwen.tuning.whole_model import WholeModel
 
-_ROWS, _DEPTH, _COLUMNS = 90, 768, 1200
+# Rows, depth and columns.
+Size = tuple[int, int, int]
+
+_SHAPES = 8
 _TRIALS = 48
-_ROUNDS = 41
+_ROUNDS = 200
+# What two builds of the same code differ by, in the fastest of so many runs.
+_NOISE = 0.03
+# Thin and ragged too, and with a space that is just large enough.
+_SEARCHED: Size = (13, 211, 173)
+_SEEDS = 5
+_CANDIDATES_AN_IMAGE = 64
 
 
 def tuning(h: Harness) -> None:
-    """48 trials of XGBoost and of random search, and then their results side by side."""
-    model, found = _one_matmul(h.scratch / "matmul.onnx"), {}
-    for tuner in ("xgb", "random"):
-        path = h.scratch / f"{tuner}.jsonl"
-        flags = "--trials", _TRIALS, "--tuner", tuner, "--harts", 1
-        seconds = command("tune", model, "-o", path, *flags).seconds
-        *trials, found[tuner] = read_records(path, SILENT)
-        ratios = [trial.ratio for trial in trials]
-        note = (
-            f"trials take {np.median(ratios):.2f}x the default's time, the best {min(ratios):.2f}x"
-        )
-        h.figure(f"{_TRIALS} trials of {tuner}", seconds, "s", at_most=180, note=note)
+    """Eight thin and ragged MatMuls from --seed, after 48 trials each, against the last release."""
+    sizes = _thin_sizes(h.seed)
+    model, records = _matmuls(h.scratch / "thin.onnx", sizes), h.scratch / "thin.jsonl"
+    for task in list_tasks(model, harts=1):
+        if isinstance(task.shape, MatmulShape):
+            flags = "--tasks", task.index, "--trials", _TRIALS, "--seed", h.seed, "--harts", 1
+            command("tune", model, "-o", records, *flags)
 
-    shapes = found["xgb"].shapes
-    narrow = tuple(Overridden(Chooser(Target.of()), (1, 4), original=False).matmuls(shapes))
-    batch = [narrow, *(record.plans for record in found.values())]
-    outcomes = time_candidates(
-        TrialSetup(CompileOptions(harts=1)), shapes, batch, _ROUNDS, hopeless=math.inf
-    )
-    slow, *others = (outcome.record for outcome in outcomes)
-    for (tuner, recorded), record in zip(found.items(), others, strict=True):
-        tile = "{}x{}".format(*record.plans[0])
-        note = f"{tile}, {'the default' if recorded.ratio == 1 else 'a new schedule'}"
-        h.figure(f"{tuner} against a 1x4 tile", slow.ratio / record.ratio, "x", at_least=1.3)
-        # The default against itself is 1 but for noise, which is no loss.
-        target = None if recorded.ratio == 1 else 1
-        h.figure(f"{tuner} against the default", 1 / record.ratio, "x", at_least=target, note=note)
+    released_command(h.scratch, "compile", model, "-o", h.scratch / "thin-release", "--harts", 1)
+    packages = [
+        tvm_qwen.Package.open(h.scratch / "thin-release"),
+        tvm_qwen.compile(model, h.scratch / "thin-default", harts=1).package,
+        tvm_qwen.compile(model, h.scratch / "thin-tuned", harts=1, tuning_records=records).package,
+    ]
+    released, default, tuned = _fastest_by_node(packages)
+    for n, size in enumerate(sizes):
+        name, note = "x".join(map(str, size)), f"{released[n] / tuned[n]:.2f}x the release"
+        gain = default[n] / tuned[n]
+        h.figure(f"{name}, over the default", gain, "x", at_least=1 - _NOISE, note=note)
+    mean = statistics.geometric_mean
+    h.figure("the default, over the release", mean(released / default), "x")
+    h.figure("tuned, over the default", mean(default / tuned), "x")
+    h.figure("tuned, over the release", mean(released / tuned), "x", at_least=1.25)
 
 
-def _one_matmul(path: Path) -> Path:
-    weight = np.random.default_rng(0).standard_normal((_DEPTH, _COLUMNS), np.float32)
+def trials(h: Harness) -> None:
+    """How long 48 trials take on the first of those MatMuls, against the last release's."""
+    model = _matmuls(h.scratch / "first.onnx", _thin_sizes(h.seed)[:1])
+    words = "tune", model, "--tasks", 0, "--trials", _TRIALS, "--harts", 1
+    released = released_command(h.scratch, *words, "-o", h.scratch / "release.jsonl")
+    for objective, most in (("time", 1), ("instructions", 0.5)):
+        done = command(*words, "-o", h.scratch / f"{objective}.jsonl", "--objective", objective)
+        note = f"{done.result['trials_measured']} in {done.seconds:.0f} s; release {released:.0f} s"
+        name = f"{_TRIALS} trials under {objective}"
+        h.figure(name, done.seconds / released, "x release", at_most=most, note=note)
+
+
+def searching(h: Harness) -> None:
+    """XGBoost against random search, replayed on the instruction counts of one whole space."""
+    task = list_tasks(_matmuls(h.scratch / "searched.onnx", [_SEARCHED]), harts=1)[0]
+    setup = TrialSetup(CompileOptions(harts=1), "instructions")
+    target = setup.options.resolve_target()
+    designs, default = task.designs(Recorded(target), ()), task.slice(target, "instructions")
+    everything, ratios = designs.everything(), {}
+    with Console() as console:
+        for first in range(0, len(everything), _CANDIDATES_AN_IMAGE):
+            console.advance("Counting", first, len(everything))
+            batch = everything[first : first + _CANDIDATES_AN_IMAGE]
+            ratios |= {r.trace: r.ratio for r, _ in measure(setup, default, batch, 1)}
+    best = min(ratios.values())
+    near = sum(ratio <= 1.02 * best for ratio in ratios.values())
+    note = f"{near} within 2% of the best, which gains {1 / best:.3f}x"
+    h.figure(f"candidates of {task.name}", len(ratios), at_least=1000, note=note)
+
+    def excess(tuner: Tuner) -> list[float]:
+        seeds = range(h.seed, h.seed + _SEEDS)
+        return [100 * (_replayed(designs, ratios, tuner, seed) / best - 1) for seed in seeds]
+
+    learned, drawn = excess("xgb"), excess("random")
+    for name, each, most in (("XGBoost", learned, 2), ("random search", drawn, None)):
+        note = f"by seed: {', '.join(f'{percent:.2f}' for percent in each)}"
+        h.figure(f"{name} over the best, at worst", max(each), "%", at_most=most, note=note)
+    lead = statistics.mean(drawn) - statistics.mean(learned)
+    h.figure("XGBoost's mean lead over random search", lead, "%", at_least=0.01)
+
+
+def shipped(h: Harness) -> None:
+    """What the shipped records gain in the whole model, and how much of it the tasks cover."""
+    cases: list[tuple[Objective, int | None]] = [("time", None), ("instructions", 256)]
+    for objective, vlen in cases:
+        for path, numerics in (
+            (h.models.checkpoint(), "fixed"),
+            (h.models.checkpoint(), "int8"),
+            (h.models.onnx(), "fixed"),
+        ):
+            options = CompileOptions(harts=1, vlen=vlen, numerics=numerics)
+            target, model = options.resolve_target(), read(path, options, Extensions())
+            whole = WholeModel(model, (), TrialSetup(options, objective), SILENT)
+            shapes = [task.shape for task in list_tasks(path, vlen=vlen, numerics=numerics)]
+            name, records = f"{numerics}, {'VLEN 256' if vlen else 'scalar'}", Recorded(target)
+            if not vlen and path.is_dir():
+                for stage, share in whole.shares(Chooser(target), shapes).items():
+                    h.figure(f"{stage} in tasks, {name}", 100 * share, "%", at_least=97)
+            if count := sum(records.choice(shape) is not None for shape in shapes):
+                passes, note = (
+                    whole.compare(Chooser(target), records),
+                    f"{count} records, {objective}",
+                )
+                for stage, cost in passes.before.items():
+                    gain = cost / passes.after[stage]
+                    h.figure(f"{stage} with records, {name}", gain, "x", note=note)
+
+
+def _replayed(designs: Designs, ratios: Mapping[Trace, float], tuner: Tuner, seed: int) -> float:
+    """The best ratio that a search finds, in the batches of `tune`."""
+    search, best = Search(designs, tuner, Learner(), seed), 1.0
+    search.learn([(designs.defaults[0], 1.0)])
+    for _ in range(_TRIALS // BATCH):
+        batch = [(trace, ratios[trace]) for trace in search.propose(BATCH)]
+        search.learn(batch)
+        best = min([best, *(ratio for _, ratio in batch)])
+    return best
+
+
+def _thin_sizes(seed: int) -> list[Size]:
+    """No tile's side divides a depth or a count of columns."""
+    chance = random.Random(seed)
+    rows = [n for n in range(5, 20) if n % 4]
+    sides = [n for n in range(300, 1500) if math.gcd(n, 2 * 3 * 5 * 7) == 1]
+    return [(m, chance.choice(sides), chance.choice(sides)) for m in chance.sample(rows, _SHAPES)]
+
+
+def _fastest_by_node(packages: Sequence[tvm_qwen.Package]) -> np.ndarray:
+    """For each package and MatMul, with its conversions. The packages take turns."""
+    fastest = np.full((len(packages), _SHAPES), np.inf)
+    with contextlib.ExitStack() as cleanup:
+        guests = [cleanup.enter_context(Guest(package)) for package in packages]
+        entries = [package.program.entries[0] for package in packages]
+        for guest, entry in zip(guests, entries, strict=True):
+            for tensor in entry.inputs:
+                guest.write(tensor, np.random.default_rng(0).standard_normal(tensor.shape))
+        for turn in range(_ROUNDS * len(guests)):
+            n = turn % len(guests)
+            timings = guests[n].call(entries[n].name, profile=True).profile
+            nodes = [int(call.node.removeprefix("matmul")) for call in entries[n].calls]
+            seconds = np.bincount(nodes, [timing.end - timing.start for timing in timings])
+            fastest[n] = np.minimum(fastest[n], seconds)
+    return fastest
+
+
+def _matmuls(path: Path, sizes: Sequence[Size]) -> Path:
+    def port(name: str, *shape: int) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+    generator, numbered = np.random.default_rng(0), list(enumerate(sizes))
     graph = helper.make_graph(
-        [helper.make_node("MatMul", ["x", "w"], ["y"])],
-        "matmul",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [_ROWS, _DEPTH])],
-        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [_ROWS, _COLUMNS])],
-        [numpy_helper.from_array(weight, "w")],
+        [
+            helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"y{n}"], f"matmul{n}")
+            for n, _ in numbered
+        ],
+        "matmuls",
+        [port(f"x{n}", rows, depth) for n, (rows, depth, _) in numbered],
+        [port(f"y{n}", rows, columns) for n, (rows, _, columns) in numbered],
+        [
+            numpy_helper.from_array(generator.standard_normal(size[1:], np.float32), f"w{n}")
+            for n, size in numbered
+        ],
     )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), path)
     return path

@@ -50,7 +50,8 @@ class Recorded(Chooser):
             return False
         if not isinstance(shape := record.shape, MatmulShape):
             return True
-        return self.allows(shape, self._plan(shape, Choice(record.trace)))
+        (default,) = super().matmuls([shape])
+        return self.allows(shape, default.deciding(record.trace.decisions))
 
     def choice(self, shape: Shape) -> Choice | None:
         self._asked.add(shape)
@@ -58,12 +59,9 @@ class Recorded(Chooser):
 
     def matmuls(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
         """The panel is the narrowest that holds a whole number of each kernel's own."""
-        choices = [self.choice(shape) for shape in shapes]
-        if not any(choices):
-            return super().matmuls(shapes)
-        wishes = list(map(self._plan, shapes, choices))
+        choices, wishes = list(map(self.choice, shapes)), self._wishes(shapes)
         panel = math.lcm(*(plan.panel for plan in wishes))
-        defaults = self._around(shapes, [self._tile(shape) for shape in shapes], panel)
+        defaults = self._around(shapes, [(p.tile_rows, p.tile_columns) for p in wishes], panel)
         return [
             wish._replace(panel=panel) if choice else default
             for choice, wish, default in zip(choices, wishes, defaults, strict=True)
@@ -71,12 +69,16 @@ class Recorded(Chooser):
 
     def shared_panel(self, shape: MatmulShape, group: Sequence[MatmulShape]) -> int:
         """What the other kernels of `group` need the panel to be a multiple of."""
-        others = (other for other in group if other != shape)
-        return math.lcm(*(self._plan(other, self._best.get(other)).panel for other in others))
+        wishes = zip(group, self._wishes(group), strict=True)
+        return math.lcm(*(plan.panel for other, plan in wishes if other != shape))
 
-    def _plan(self, shape: MatmulShape, choice: Choice | None) -> MatmulPlan:
-        (default,) = super().matmuls([shape])
-        return default.deciding(choice.trace.decisions) if choice else default
+    def _wishes(self, shapes: Sequence[MatmulShape]) -> list[MatmulPlan]:
+        """Each kernel's plan, with the panel that it would have to itself."""
+        choices = (self._best.get(shape) for shape in shapes)
+        return [
+            plan.deciding({"tiles_across": 1} | (choice.trace.decisions if choice else {}))
+            for plan, choice in zip(super().matmuls(shapes), choices, strict=True)
+        ]
 
     def note_unused(self) -> None:
         """Says which of the user's records the model had no use for, once it is scheduled."""

@@ -59,16 +59,16 @@ def run_campaign(
                 challengers[task.shape] = replace(verdict.challenger, kind="best")
     progress.advance("Tuning", total, total)
 
-    winners: list[Record] = []
-    passes = None
+    passes, new, gone = None, standing, set()
     if challengers:
         groups = {task.shape: task.group or (task.shape,) for task in tasks}
-        winners, passes = whole_model.judge(challengers, groups, before.followed_by)
-        if losers := len(challengers) - len(winners):
+        winners, passes, shapes = whole_model.judge(challengers, groups, before.followed_by)
+        new = standing | {record.shape: record for record in winners}
+        gone = {shape for shape in new if shape not in shapes}
+        if losers := len(challengers.keys() - gone) - len(winners):
             progress.note(f"{counted(losers, 'schedule')} won alone, but not in the whole model")
     session.check_signals()
-    new = standing | {record.shape: record for record in winners}
-    append_records(session.path, new.values())
+    append_records(session.path, (record for record in new.values() if record.shape not in gone))
     best |= new
     if untried := len(tasks) - len(best):
         progress.note(f"{untried} of {len(tasks)} tasks had no trial; see --trials and --tasks")

@@ -23,7 +23,7 @@ _FEWEST_TRIALS = 4
 # Of a pass. A kernel with less in every pass is no task, unless it is a MatMul.
 _LEAST_SHARE = 1e-3
 # Rows and columns that hold several of the largest tiles, of scalar and of vector targets.
-_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_VECTOR_COLUMNS = 64, 96, 256
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_VECTOR_COLUMNS = 280, 96, 256
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Runs the whole model with and without new records, since a slice can flatter a schedule."""
 
 import contextlib
+import hashlib
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.step_inputs import write_step
 from tvm_qwen.schedules.choices import Chooser, MatmulShape, Shape
 from tvm_qwen.schedules.rules import Rule
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.tuning.trials import TrialSetup
@@ -43,23 +45,35 @@ class Passes(NamedTuple):
         return float(math.prod(gains) ** (1 / len(gains)))
 
 
+class Judgement(NamedTuple):
+    # The records that win in the model too, each with its real kernel's trace.
+    winners: list[Record]
+    passes: Passes
+    # The kernels that the model has with them. A new tile may do without one that packs for it.
+    shapes: Collection[Shape | None]
+
+
 @dataclass
 class _Build:
     blueprint: Blueprint
     guest: Guest
     # By entry, the least that each call has taken.
-    seconds: dict[str, np.ndarray]
+    seconds: dict[str, Array]
+    outputs: bytes = b""
 
-    def run(self) -> bytes:
-        """Returns the outputs."""
-        outputs = b""
+    @property
+    def shapes(self) -> set[Shape | None]:
+        return {kernel.shape for kernel in self.blueprint.calls.kernels}
+
+    def run(self) -> None:
+        outputs = hashlib.sha256()
         for name, rows in _steps(self.guest):
             timings = self.guest.call(name, rows, profile=True).profile
             times = np.array([timing.end - timing.start for timing in timings])
             self.seconds[name] = np.minimum(self.seconds.get(name, times), times)
             for tensor in self.guest.package.program.entry(name).outputs:
-                outputs += self.guest.read(tensor, rows).tobytes()
-        return outputs
+                outputs.update(self.guest.read(tensor, rows).tobytes())
+        self.outputs = outputs.digest()
 
     def calls(self) -> Iterator[tuple[str, str, Shape | None, float]]:
         """Each one's pass, node, shape and seconds."""
@@ -93,11 +107,8 @@ class WholeModel:
         challengers: Mapping[Shape, Record],
         groups: Mapping[Shape, Sequence[Shape]],
         chooser: Callable[[Sequence[Record]], Chooser],
-    ) -> tuple[list[Record], Passes]:
-        """The records that win in the model too, each with its real kernel's trace.
-
-        A record is judged by the kernels of its group. `chooser` follows records.
-        """
+    ) -> Judgement:
+        """A record is judged by the kernels of its group. `chooser` follows records."""
         with self._booted(chooser([])) as before:
             kept = dict(challengers)
             # A loser may have slowed its neighbours, so the others are measured again without it.
@@ -107,11 +118,29 @@ class WholeModel:
                 passes = self._passes(before, after)
                 winners = {s: r for s, r in kept.items() if _wins(before, after, groups[s])}
                 if passes.gain > 1 and (is_last or winners == kept):
-                    return [_as_built(record, after) for record in kept.values()], passes
+                    return Judgement(
+                        [_as_built(r, after) for r in kept.values()], passes, after.shapes
+                    )
                 if is_last or winners == kept or not winners:
                     break
                 kept = winners
-            return [], self._passes(before, before)
+            return Judgement([], self._passes(before, before), before.shapes)
+
+    def compare(self, first: Chooser, second: Chooser) -> Passes:
+        with self._booted(first) as before, self._booted(second) as after:
+            self._alternate(before, after)
+            return self._passes(before, after)
+
+    def shares(self, chooser: Chooser, shapes: Collection[Shape]) -> dict[str, float]:
+        """By pass, the part of its cost that the kernels of `shapes` have."""
+        with self._booted(chooser) as built:
+            for _ in range(1 if self.setup.counts else _FEWEST_ROUNDS):
+                built.run()
+        calls = [(stage, seconds) for stage, _, shape, seconds in built.calls() if shape in shapes]
+        return {
+            name: sum(seconds for stage, seconds in calls if stage == name) / total
+            for name, total in built.cost().items()
+        }
 
     def _passes(self, *builds: _Build) -> Passes:
         return Passes(*({s: self.setup.cost(t) for s, t in b.cost().items()} for b in builds))
@@ -129,7 +158,10 @@ class WholeModel:
     def _alternate(self, before: _Build, after: _Build) -> None:
         if not self.setup.counts:
             before.seconds.clear()
-        if before.run() != after.run():
+        if not before.seconds:
+            before.run()
+        after.run()
+        if before.outputs != after.outputs:
             raise TvmQwenError("the new records change the model's output, so none is marked best")
         once = max(sum(before.cost().values()), 1e-6)
         rounds = min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_FOR_EACH / once)))

@@ -57,16 +57,24 @@ class KernelLibrary:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._kernels: dict[Hashable, Kernel] = {}
+        self._shapes: dict[Hashable, Shape | None] = {}
 
     @property
     def kernels(self) -> list[Kernel]:
         return list(self._kernels.values())
 
     def kernel_for(self, function: Function, group: Group) -> Kernel:
-        key = _structure(function, group), self._context.given.get(function.name)
-        if key not in self._kernels:
-            self._kernels[key] = self._make(function, group)
-        return self._kernels[key]
+        structure = _structure(function, group)
+
+        def key() -> Hashable:
+            shape = self._shapes.get(structure)
+            return structure, shape and self._context.choice(function.name, shape)
+
+        if key() not in self._kernels:
+            kernel = self._make(function, group)
+            self._shapes[structure] = kernel.shape
+            self._kernels[key()] = kernel
+        return self._kernels[key()]
 
     def _make(self, function: Function, group: Group) -> Kernel:
         name = f"{_label(function, group)}_{len(self._kernels)}"
