@@ -40,7 +40,7 @@ _ROUNDS = 200
 # What two builds of the same code differ by, in the fastest of so many runs.
 _NOISE = 0.03
 # Thin and ragged too, and with a space that is just large enough.
-_SEARCHED: Size = (13, 211, 173)
+_SEARCHED: Size = (6, 101, 59)
 _SEEDS = 5
 _CANDIDATES_AN_IMAGE = 64
 

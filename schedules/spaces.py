@@ -1,5 +1,6 @@
 """The values that our rules' decisions may take, and what the tuner makes of a draw of them."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -13,7 +14,7 @@ from tvm_qwen.schedules.tiles.registry import (
     search_sizes,
     tile_sizes,
 )
-from tvm_qwen.schedules.tiles.tile import Size, TileShape
+from tvm_qwen.schedules.tiles.tile import Size
 from tvm_qwen.target.target import Target
 
 Decisions = Mapping[str, int]
@@ -90,7 +91,8 @@ class MatmulSpace:
         self._shape, self._target, self._shared = shape, target, shared
         (self._default,) = Chooser(target).matmuls([shape])
         self._sizes = {winograd: self._sizes_for(winograd) for winograd in (False, True)}
-        self._fast: dict[TileShape, bool] = {}
+        self._nearest = functools.cache(self._nearest_size)
+        self._is_fast = functools.cache(functools.partial(is_fast, target))
 
     def _sizes_for(self, winograd: bool) -> list[Size]:
         shape, default = self._shape, self._default
@@ -110,10 +112,7 @@ class MatmulSpace:
 
     def fitted(self, drawn: Decisions) -> Decisions:
         shape, wish = self._shape, self._default.deciding(drawn)
-        rows, columns = min(
-            self._sizes[wish.winograd],
-            key=lambda size: (abs(size[0] - wish.tile_rows), abs(size[1] - wish.tile_columns)),
-        )
+        rows, columns = self._nearest(wish.winograd, wish.tile_rows, wish.tile_columns)
         plan = wish._replace(
             tile_rows=rows,
             tile_columns=columns,
@@ -127,16 +126,14 @@ class MatmulSpace:
         enough = min(_ENOUGH_TASKS, self._task_count(self._default))
         for block in ("column_block", "row_block"):
             while (size := getattr(plan, block)) > 1 and self._task_count(plan) < enough:
-                plan = plan.deciding({block: 1 << (size - 1).bit_length() - 1})
+                plan = plan._replace(**{block: 1 << (size - 1).bit_length() - 1})  # type: ignore[arg-type]
         # Where a block is one tile thick, both orders are the same loop.
         if 1 in (plan.row_block, plan.column_block) and not plan.depth_block:
             plan = plan._replace(rows_first=True)
         return plan.trace.decisions
 
-    def _is_fast(self, tile: TileShape) -> bool:
-        if tile not in self._fast:
-            self._fast[tile] = is_fast(self._target, tile)
-        return self._fast[tile]
+    def _nearest_size(self, winograd: bool, rows: int, columns: int) -> Size:
+        return min(self._sizes[winograd], key=lambda s: (abs(s[0] - rows), abs(s[1] - columns)))
 
     def _task_count(self, plan: MatmulPlan) -> int:
         shape = self._shape
