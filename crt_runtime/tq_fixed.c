@@ -10,7 +10,7 @@ float tq_dequantize_any(uint64_t sum, int32_t shift) {
   float rounded = (float)(int64_t)sum;
   int64_t field = tq_exponent(tq_bits(rounded)) - shift;
   if (field >= 1 && field <= 254) return tq_float(tq_bits(rounded) - ((uint32_t)shift << 23));
-  /* Beyond these bounds the result is zero or infinite anyway, and within them a double is exact. */
+  /* Beyond these bounds the result is zero or infinite, and within them a double is exact. */
   int32_t power = shift > 400 ? -400 : shift < -400 ? 400 : -shift;
   return tq_check_finite((float)((double)rounded * tq_power_of_two(power)));
 }

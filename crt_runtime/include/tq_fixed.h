@@ -30,7 +30,7 @@ TQ_FIXED_INLINE int32_t tq_raise_exponent(int32_t top, float x, int32_t shift) {
 /* |x| * 2^shift with 32 bits of fraction. It is exact, or else tiny and given as the last bit. */
 TQ_FIXED_INLINE uint64_t tq_scale(float x, int32_t shift) {
   int64_t field = tq_exponent(tq_bits(x)), up = field + ((int64_t)shift + 32 - 150);
-  if (!TQ_RARELY((up | (field - 1)) < 0)) return tq_significand(tq_bits(x)) << up;
+  if (!TQ_RARELY((up | (field - 1)) < 0)) return tq_significand(tq_bits(x)) << (up & 63);
   /* The magnitude of a subnormal is its significand. Only a zero can go up by more than 63. */
   return up < -(field == 0) ? tq_magnitude(x) != 0 : (uint64_t)tq_magnitude(x) << ((up + 1) & 63);
 }
