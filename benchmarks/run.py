@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from attention import attention
 from decoding import batch, decode, int8, large
 from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
@@ -17,7 +18,7 @@ from tvm_qwen.target.toolchain import Toolchain
 from vectors import vectors
 
 DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, vectors)
-DEFAULT += (tuning, trials, searching, shipped)
+DEFAULT += (attention, tuning, trials, searching, shipped)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
 
 

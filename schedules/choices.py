@@ -101,9 +101,20 @@ class RowShape(NamedTuple):
     width: int
 
 
+class AttentionShape(NamedTuple):
+    """Paged attention, at the most rows that it takes and for a context of any length."""
+
+    numerics: Numerics
+    rows: int
+    kv_heads: int
+    queries_per_key: int
+    head_dim: int
+    block_tokens: int
+
+
 # What a record finds its kernels by. A new kind of task adds its shape to both.
-Shape: TypeAlias = MatmulShape | RowShape
-SHAPES: dict[str, Any] = {"matmul": MatmulShape, "rows": RowShape}
+Shape: TypeAlias = MatmulShape | RowShape | AttentionShape
+SHAPES: dict[str, Any] = {"matmul": MatmulShape, "rows": RowShape, "attention": AttentionShape}
 
 
 class Choice(NamedTuple):
@@ -115,17 +126,6 @@ class Choice(NamedTuple):
     @property
     def is_recorded(self) -> bool:
         return self.source in ("user", "shipped")
-
-
-def attention_tile(
-    target: Target, format: WeightFormat, queries_per_key: int, tokens: int
-) -> tuple[int, int]:
-    """The tile of paged attention, whose rows are query heads that share their keys."""
-    if size := cheapest_size(target, format, queries_per_key, tokens):
-        return size
-    rows = max(n for n in range(1, 6) if queries_per_key % n == 0)
-    columns = 16 if rows <= 2 else 8
-    return rows, columns // 2 if format.is_float else columns
 
 
 def blocked(shape: MatmulShape, tile_rows: int, tile_columns: int, panel: int) -> MatmulPlan:

@@ -14,6 +14,7 @@ from typing import Any
 from tvm import s_tir
 from tvm.tirx import ForKind, IntImm, IterVar
 
+from tvm_qwen.schedules.attention import paged_attention
 from tvm_qwen.schedules.choices import TASK_ELEMENTS, MatmulPlan, MatmulShape
 from tvm_qwen.schedules.replay import MAX_UNROLLED
 from tvm_qwen.schedules.spaces import (
@@ -137,7 +138,7 @@ def generic(function: Any, target: Target) -> s_tir.Schedule | None:
     return sch
 
 
-RULES: Sequence[Rule] = (tiled_matmul, by_rows, by_elements, generic)
+RULES: Sequence[Rule] = (tiled_matmul, paged_attention, by_rows, by_elements, generic)
 
 
 def _blocks(sch: s_tir.Schedule) -> Any:

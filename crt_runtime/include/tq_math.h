@@ -8,6 +8,7 @@
 
 #include "tq_math/activation.h"
 #include "tq_math/arcs.h"
+#include "tq_math/attention.h"
 #include "tq_math/bits.h"
 #include "tq_math/exact.h"
 #include "tq_math/exponential.h"

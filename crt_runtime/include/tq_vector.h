@@ -15,6 +15,7 @@
 
 #ifdef TQ_VLEN
 #include "tq_vector/activation.h"
+#include "tq_vector/attention.h"
 #include "tq_vector/bits.h"
 #include "tq_vector/exact.h"
 #include "tq_vector/exponential.h"

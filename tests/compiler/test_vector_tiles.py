@@ -14,7 +14,8 @@ from tvm_qwen.compiler.pipeline import design
 from tvm_qwen.measure.c_package import c_package
 from tvm_qwen.package.program import Call, Entry
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Chooser, MatmulShape, attention_tile
+from tvm_qwen.schedules.attention import attention_tile
+from tvm_qwen.schedules.choices import Chooser, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype
 from tvm_qwen.schedules.tiles.registry import implement, search_sizes

@@ -31,7 +31,7 @@ from tvm_qwen.measure.workload import Use, choice_for, kernel_uses
 from tvm_qwen.reports.bench import REPORT, write_report
 from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden, Shape
+from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden, RowShape, Shape
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.errors import InputError
@@ -168,7 +168,9 @@ def bench(
 
 
 def _is_compared(use: Use) -> bool:
-    return isinstance(use.shape, MatmulShape) or use.shape.operator == "softmax"
+    return isinstance(use.shape, MatmulShape) or (
+        isinstance(use.shape, RowShape) and use.shape.operator == "softmax"
+    )
 
 
 def _as(shape: Shape, numerics: Numerics) -> Shape:

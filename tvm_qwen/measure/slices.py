@@ -18,10 +18,12 @@ from tvm_qwen.compiler.ir.ops.matmul import MatMul
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import build, design
+from tvm_qwen.measure.attention_slice import CONTEXT_TOKENS, attention_entry, load_attention
 from tvm_qwen.measure.excerpt import Excerpt, seeded
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.schedules.choices import Choice, Chooser, MatmulShape, RowShape, Shape
+from tvm_qwen.schedules.choices import AttentionShape, Choice, Chooser, MatmulShape, RowShape, Shape
+from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -36,6 +38,7 @@ _COSTLY_ELEMENTS = {"softmax": 128, "rms_norm": 128}
 # A slice keeps enough rows and columns for every tile and block to show what it does.
 FEWEST_COLUMNS = 96
 _FEWEST_ROWS = 32
+_FEWEST_ATTENTION_ROWS = 4
 # 16 MiB, which no core's own caches hold: a longer weight streams from memory no differently.
 _MOST_WEIGHTS = 1 << 22
 
@@ -44,12 +47,18 @@ def work(shape: Shape) -> int:
     """An estimate of a kernel's cost, in integer multiply-accumulates."""
     if isinstance(shape, RowShape):
         return shape.rows * shape.width * _COSTLY_ELEMENTS.get(shape.operator, _ELEMENT)
+    if isinstance(shape, AttentionShape):
+        scores = shape.rows * shape.kv_heads * shape.queries_per_key * CONTEXT_TOKENS
+        macs = 2 * shape.head_dim * (_FLOAT_MAC if FORMATS[shape.numerics].is_float else 1)
+        return scores * (macs + _COSTLY_ELEMENTS["softmax"])
     return shape.macs * (_FLOAT_MAC if shape.is_float else 1)
 
 
 def describe(shape: Shape) -> str:
     if isinstance(shape, RowShape):
         return f"{shape.operator} {shape.rows}x{shape.width}"
+    if isinstance(shape, AttentionShape):
+        return f"attention {shape.rows}x{shape.kv_heads * shape.queries_per_key}x{shape.head_dim}"
     sizes = [*([shape.batch] if shape.batch > 1 else []), shape.rows, shape.depth, shape.columns]
     return f"matmul {'x'.join(map(str, sizes))}"
 
@@ -63,6 +72,8 @@ def sliced(
         wanted = extent * budget // work(shape) // fewest * fewest
         return min(extent, max(fewest, wanted))
 
+    if isinstance(shape, AttentionShape):
+        return shape._replace(rows=cut(shape.rows, _FEWEST_ATTENTION_ROWS))
     if isinstance(shape, MatmulShape):
         most = max(1, _MOST_WEIGHTS // (shape.depth * shape.columns))
         shape = shape._replace(batch=min(most, cut(shape.batch, 1)))
@@ -103,6 +114,9 @@ class KernelSlice:
     excerpt: Excerpt | None = None
 
     def load(self, guest: Guest) -> None:
+        if isinstance(self.timed, AttentionShape):
+            load_attention(guest, self.name, self.timed)
+            return
         inputs = guest.package.program.entry(self.name).inputs
         arrays = seeded(inputs) if self._is_excerpt else operands(self.timed)
         for tensor, values in zip(inputs, arrays, strict=False):
@@ -129,7 +143,7 @@ class KernelSlice:
 
     def _scale(self, *, multiplies: bool) -> float:
         def size(shape: Shape) -> int:
-            if isinstance(shape, RowShape):
+            if not isinstance(shape, MatmulShape):
                 return shape.rows
             if not multiplies:  # converts and packs the operands that are not constant
                 return shape.batch * (shape.rows + (0 if shape.constant_rhs else shape.columns))
@@ -143,6 +157,8 @@ class KernelSlice:
         if self.excerpt and self._is_excerpt:
             return self.excerpt.function(self.name)
         graph, shape = Graph(self.name), self.timed
+        if isinstance(shape, AttentionShape):
+            return attention_entry(self.name, shape, describe(self.shape))
         graph.origin = Origin(describe(self.shape))
         if isinstance(shape, RowShape):
             x = graph.input("x", (shape.rows, shape.width), "float32")

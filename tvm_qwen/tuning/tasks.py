@@ -10,7 +10,8 @@ from tvm_qwen.compiler.records import Objective
 from tvm_qwen.measure.excerpt import Excerpt
 from tvm_qwen.measure.slices import SLICE_WORK, KernelSlice, describe, sliced, work
 from tvm_qwen.measure.workload import Group, Use, choice_for
-from tvm_qwen.schedules.choices import Chooser, MatmulShape, RowShape, Shape
+from tvm_qwen.schedules.attention import AttentionSpace
+from tvm_qwen.schedules.choices import AttentionShape, Chooser, MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.schedules.spaces import MatmulSpace, PlainSpace, Space
 from tvm_qwen.schedules.trace import Trace
@@ -56,6 +57,8 @@ class Task:
         if isinstance(self.shape, MatmulShape):
             shared = chooser.shared_panel(self.shape, self.group)
             space = MatmulSpace(self.shape, chooser.target, shared)
+        elif isinstance(self.shape, AttentionShape):
+            space = AttentionSpace(self.shape, chooser.target)
         return Designs(self.kernel.scheduled.original, chooser.target, space, rules)
 
     def slice(self, target: Target, objective: Objective) -> KernelSlice:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.tiles import TileUse
+from tvm_qwen.schedules.paged_tile import PAGED_TILE, PagedShape
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype, plain_loops
 from tvm_qwen.schedules.tiles.registry import implement
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
@@ -54,7 +55,7 @@ TQ_TILE_CHECK({name}, "{file}", {is_float},
 
 def tile_sources(calls: CallList, target: Target) -> dict[str, str]:
     shapes = sorted({shape for kernel in calls.kernels for shape in kernel.tiles}, key=_order)
-    tiles = {shape: implement(target, shape) for shape in shapes}
+    tiles = {shape: _implement(target, shape) for shape in shapes}
     files = {"tiles.c": ['#include "tiles.h"\n']}
     for tile, source in tiles.values():
         files.setdefault(_file(tile, target), []).append(source)
@@ -73,7 +74,7 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
     """By kernel: the functions that do its multiplying, and where they lie in the package."""
 
     def use(shape: TileShape) -> TileUse:
-        tile, _ = implement(target, shape)
+        tile, _ = _implement(target, shape)
         name, file = tile.function or shape.name, tile.file or f"src/{_file(tile, target)}"
         return TileUse(name, shape.format.name, shape.rows, shape.columns, file)
 
@@ -81,8 +82,14 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
     return {k.name: list(dict.fromkeys(uses[s] for s in k.tiles)) for k in calls.kernels if k.tiles}
 
 
-def _order(shape: TileShape) -> tuple[str, int, int, int, int]:
-    return shape.format.label, shape.rows, shape.columns, shape.panel, shape.padding
+def _implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
+    if isinstance(shape, PagedShape) and (source := PAGED_TILE.source(shape)):
+        return PAGED_TILE, source
+    return implement(target, shape)
+
+
+def _order(shape: TileShape) -> tuple[str, int, int, int, str]:
+    return shape.format.label, shape.rows, shape.columns, shape.panel, shape.name
 
 
 def _file(tile: Tile, target: Target) -> str:

@@ -100,7 +100,22 @@ def reduce(name: str, shape: Shape, first: Expr, step: Callable[[Expr, Index], E
     return result
 
 
-# A kernel whose extents depend on its data cannot be scheduled, and writes its own loops.
+@contextmanager
+def span(
+    name: str, counter: str, stop: Dim, start: Dim = 0, *, in_order: bool = False
+) -> Iterator[Expr]:
+    """One loop around one block, with bounds that may depend on data. Yields the block's axis.
+
+    `in_order` says that its rounds share running totals or temporaries.
+    """
+    extent = int64(stop - start)
+    with T.serial(int64(0), extent) as var, T.sblock(name):
+        axis = (T.axis.reduce if in_order else T.axis.spatial)(extent, var, "int64")
+        IRBuilder.name(counter, var)
+        yield axis + start
+
+
+# A kernel that is not worth a schedule writes its own loops, and so does the inside of a block.
 
 
 def tasks(count: Dim) -> Expr:

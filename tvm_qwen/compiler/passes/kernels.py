@@ -13,8 +13,10 @@ from tvm_qwen.compiler.ir.function import Function, Var
 from tvm_qwen.compiler.ir.graph import dtype_of, shape_of
 from tvm_qwen.compiler.ir.kernel import Operand, block, literal, parameter, store
 from tvm_qwen.compiler.ir.operator import Kind
+from tvm_qwen.compiler.ir.ops.attention import CachedAttention
 from tvm_qwen.compiler.ir.ops.generic import TirCall
 from tvm_qwen.compiler.ir.ops.packing import Pack
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType, at_rows, reshape_index
 from tvm_qwen.compiler.passes.context import Context
@@ -22,7 +24,7 @@ from tvm_qwen.compiler.passes.fuse import Group
 from tvm_qwen.compiler.passes.roles import buffer_roles
 from tvm_qwen.compiler.passes.runtime_maths import with_runtime_maths
 from tvm_qwen.compiler.passes.scheduling import Scheduled, schedule
-from tvm_qwen.schedules.choices import MatmulShape, RowShape, Shape
+from tvm_qwen.schedules.choices import AttentionShape, MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.tiles.intrinsic import intrinsic, loop_count
 from tvm_qwen.schedules.tiles.last_rows import short_tiles, with_short_tiles
 from tvm_qwen.schedules.tiles.tile import TileShape
@@ -94,7 +96,7 @@ class KernelLibrary:
 
         tensor_ir = _tensor_ir(function, group, name).with_attrs(attributes)
         tiles, in_place = (operator.tiles, operator.in_place) if operator else ((), False)
-        if operator and operator.kind is Kind.OPAQUE:
+        if operator and operator.kind is Kind.OPAQUE and not isinstance(operator, CachedAttention):
             return Kernel(name, tensor_ir, definition, tiles, in_place)
 
         extents = at_rows(shape_of(group.lead), function.max_rows)
@@ -127,6 +129,11 @@ def _describe(
                 "tile_loops": loops,
             }
         return shape, attributes
+    if isinstance(operator, CachedAttention):
+        extents = at_rows(shape_of(arguments[0])[:3], function.max_rows)
+        sizes = operator.queries_per_key, operator.head_dim, BLOCK_TOKENS
+        own = AttentionShape(operator.numerics, extents[0], extents[1], *sizes)
+        return own, {"extents": extents, "attention_shape": own, "attention_plan": operator.plan}
     if operator and tensor_ir.body.block.alloc_buffers:
         rows = math.prod(extents[:-1])
         width = max(1, math.prod(at_rows(shape_of(arguments[0]), function.max_rows)) // rows)

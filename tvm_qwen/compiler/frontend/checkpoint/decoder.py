@@ -8,12 +8,13 @@ from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.ir.function import Function, Origin, Var
 from tvm_qwen.compiler.ir.graph import Graph, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
+from tvm_qwen.compiler.ir.ops.attention import Attention
 from tvm_qwen.compiler.ir.ops.elementwise import ADD, MULTIPLY, SWIGLU
 from tvm_qwen.compiler.ir.ops.experts import BlendExperts, ChooseExperts
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.layers import RmsNorm, Rope, Softmax
 from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul, Role
-from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, Attention
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.ir.shapes import ROWS
 from tvm_qwen.reference.config import MoeConfig
 

@@ -1,0 +1,141 @@
+"""Paged attention on its own: every plan against float64, and against the bits of the others."""
+
+import numpy as np
+import pytest
+from tvm import s_tir
+
+from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.ir.function import Origin
+from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.ops.attention import Attention
+from tvm_qwen.compiler.ir.shapes import ROWS
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.pipeline import build, design
+from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import AttentionShape, Choice
+from tvm_qwen.schedules.trace import Trace
+from tvm_qwen.system.errors import TvmQwenError
+
+TOKENS, BLOCKS, KV_HEADS, PER_KEY, HEAD_DIM = 100, 9, 2, 3, 21
+# By entry: the window, and the decisions. Tiles of two rows pad the three heads.
+CASES = {
+    "default": (0, {}),
+    "padded": (0, {"tile_rows": 2, "key_columns": 4, "run": 2, "heads_first": 0}),
+    "by_blocks": (0, {"tile_rows": 1, "value_columns": 4, "run": 1}),
+    "window": (34, {"tile_rows": 2}),
+}
+
+
+def entry(name, window=0, blocks=BLOCKS):
+    graph = Graph(name, 2 * TOKENS)
+    graph.origin = Origin("attention")
+    heads = {"q": KV_HEADS * PER_KEY, "k": KV_HEADS, "v": KV_HEADS}
+    inputs = [graph.input(x, (ROWS, n, HEAD_DIM), "float32") for x, n in heads.items()]
+    inputs += [graph.input(x, (ROWS,), "int32") for x in ("positions", "sequences")]
+    inputs.append(graph.input("table", (2, blocks // 2), "int32"))
+    return graph.finish({"y": graph.apply(Attention(name, blocks, window), *inputs)})
+
+
+def inputs():
+    """Two sequences, their rows and their blocks in no order, with scores and values far apart."""
+    rng = np.random.default_rng(0)
+    q, k, v = (
+        rng.standard_normal((2 * TOKENS, n, HEAD_DIM))
+        * 2.0 ** rng.integers(*sizes, (2 * TOKENS, n, 1))
+        for n, sizes in ((KV_HEADS * PER_KEY, (-12, 5)), (KV_HEADS, (-3, 2)), (KV_HEADS, (-6, 1)))
+    )
+    sequences, positions = np.divmod(rng.permutation(2 * TOKENS), TOKENS)
+    table = rng.permutation(BLOCKS)[:8].reshape(2, 4)
+    return [*(x.astype("f") for x in (q, k, v)), positions, sequences, table]
+
+
+def reference(window):
+    q, k, v, positions, sequences, _ = inputs()
+    k, v = (np.repeat(x.astype(float), PER_KEY, axis=1) for x in (k, v))
+    age = positions[:, None] - positions
+    seen = (sequences[:, None] == sequences) & (age >= 0) & (age < (window or TOKENS))
+    scores = np.where(seen, np.einsum("ihd,jhd->hij", q, k) / HEAD_DIM**0.5, -np.inf)
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.einsum("hij,jhd->ihd", powers / powers.sum(axis=-1, keepdims=True), v)
+
+
+def built(folder, names, **flags):
+    options, shape = CompileOptions(harts=2, **flags), AttentionShape("fixed", 1, 1, 1, 1, 32)
+    given = {name: (shape, Choice(Trace().deciding(CASES[name][1]))) for name in names}
+    blueprint = design(Model([entry(n, CASES[n][0]) for n in names]), options, given=given)
+    return build(blueprint, folder / "package", options.resolve_toolchain()).package
+
+
+def run(guest, name, arrays):
+    own = guest.package.program.entry(name)
+    for tensor, array in zip(own.inputs, arrays, strict=True):
+        guest.write(tensor, array)
+    guest.call(name, own.max_rows)
+    return guest.read(own.outputs[0])
+
+
+def results(package):
+    with Guest(package, timeout=120) as guest:
+        return {each.name: run(guest, each.name, inputs()) for each in package.program.entries}
+
+
+@pytest.fixture(scope="module")
+def scalar(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("attention"), CASES)
+
+
+def test_every_plan_gives_the_same_bits(scalar):
+    found = results(scalar)
+    for name, (window, _) in CASES.items():
+        assert np.abs(found[name] - reference(window)).max() < 2e-5, name
+    assert found["default"].tobytes() == found["padded"].tobytes() == found["by_blocks"].tobytes()
+    tiles = (scalar.path / "src" / "tiles.h").read_text()
+    assert all(f"_{tile}(" in tiles for tile in ("3x8_of_8_in_16s", "2x4_of_8", "1x4_of_8"))
+
+
+def test_vectors_take_every_loop_over_tokens_and_change_no_bit(scalar, tmp_path):
+    package = built(tmp_path, ["padded", "window"], vlen=128)
+    expected = results(scalar)
+    assert all(y.tobytes() == expected[name].tobytes() for name, y in results(package).items())
+    source = (package.path / "src" / "kernels.c").read_text()
+    for function in ("tq_times", "tq_exp_below", "tq_add_wide", "tq_larger", "tq_dequantize"):
+        assert f"{function}_" in source
+        assert f"{function}(" not in source
+
+
+@pytest.mark.parametrize(("operand", "at", "index"), [(3, 5, 128), (4, 5, 2), (5, (1, 2), BLOCKS)])
+def test_an_index_out_of_range_stops_the_run(scalar, operand, at, index):
+    arrays = inputs()
+    arrays[operand][at] = index
+    with pytest.raises(TvmQwenError, match=f"index.* {index}"), Guest(scalar) as guest:
+        run(guest, "default", arrays)
+
+
+@pytest.mark.parametrize("name", ["default", "by_blocks"])
+def test_so_does_a_block_that_is_only_read(scalar, name):
+    arrays = inputs()
+    arrays[3], arrays[5][0, 0] = np.maximum(arrays[3], 32), BLOCKS
+    with pytest.raises(TvmQwenError, match=f"index.* {BLOCKS}"), Guest(scalar) as guest:
+        run(guest, name, arrays)
+
+
+def test_a_users_rule_is_offered_attention():
+    def unrolled(function, target):
+        if function.attrs["operator"] != "attention":
+            return None
+        sch = s_tir.Schedule(function)
+        sch.unroll(sch.get_loops(sch.get_sblock("value_tile"))[-1])
+        sch.parallel(sch.get_loops(sch.get_sblock("result"))[0])
+        return sch
+
+    blueprint = design(Model([entry("main")]), CompileOptions(), [unrolled])
+    assert blueprint.loops[blueprint.calls.kernels[-1].name].script().count("_in_16s") == 3
+
+
+def test_the_stack_under_a_window_does_not_grow_with_the_context():
+    def stack(window, blocks):
+        return design(
+            Model([entry("main", window, blocks)]), CompileOptions()
+        ).program.kernel_stack_bytes
+
+    assert stack(34, 16) == stack(34, 1024) < stack(0, 16)

@@ -1,0 +1,120 @@
+"""Causal attention over the paged cache: as a model writes it, and as a kernel computes it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tvm_qwen.compiler.ir.kernel import Operand, block
+from tvm_qwen.compiler.ir.operator import Kind, Operator
+from tvm_qwen.compiler.ir.ops.attention_blocks import FixedTask, FloatTask
+from tvm_qwen.compiler.ir.ops.packing import unpacked
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
+from tvm_qwen.compiler.ir.shapes import Expr, TensorType
+from tvm_qwen.schedules.attention import AttentionPlan
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.tiles.tile import TileShape
+from tvm_qwen.system.arrays import Array
+
+
+@dataclass(frozen=True)
+class Attention(Operator, name="tq.paged_attention"):
+    """As a model writes it: (q, k, v [rows, heads, head_dim], positions, sequences, table).
+
+    It stores the rows' keys and values in the cache called `cache`, and then attends.
+    """
+
+    kind = Kind.OPAQUE
+    cache: str
+    blocks: int
+    # How many positions a row sees, its own included. Zero is all of them.
+    window: int
+
+    def type(self, q: TensorType, *others: TensorType) -> TensorType:
+        return q
+
+
+@dataclass(frozen=True)
+class CachedAttention(Operator, name="tq.attention"):
+    """(packed queries, keys, values, positions, sequences, table) to [rows, heads, head_dim].
+
+    In fixed point the shifts of the queries, keys and values follow. A tile takes several query
+    heads that share their keys, so the cache is read once for all of them. Where a tile does not
+    divide the heads, or a panel a block's tokens or a head's features, they are padded.
+    """
+
+    kind = Kind.OPAQUE
+    numerics: str
+    queries_per_key: int
+    head_dim: int
+    window: int
+    plan: AttentionPlan
+    # Of the keys, and of the values.
+    panels: tuple[int, ...]
+
+    @property
+    def tiles(self) -> tuple[TileShape, ...]:
+        return self.plan.tiles(FORMATS[self.numerics], self.panels, BLOCK_TOKENS)
+
+    @classmethod
+    def from_relax(cls, call: Expr) -> Self:
+        attrs = call.attrs
+        sizes = attrs["queries_per_key"], attrs["head_dim"], attrs["window"]
+        return cls(attrs["numerics"], *sizes, AttentionPlan(*attrs["plan"]), tuple(attrs["panels"]))
+
+    def type(
+        self,
+        queries: TensorType,
+        keys: TensorType,
+        values: TensorType,
+        positions: TensorType,
+        sequences: TensorType,
+        table: TensorType,
+        query_shifts: TensorType | None = None,
+        key_shifts: TensorType | None = None,
+        value_shifts: TensorType | None = None,
+    ) -> TensorType:
+        rows, kv_heads, *_ = queries.shape
+        return TensorType((rows, kv_heads * self.queries_per_key, self.head_dim), "float32")
+
+    def fold(self, *operands: Array) -> Array:
+        return np.stack([weights @ values for weights, values, _ in self._rows(*operands)])
+
+    def deviation(self, result: Array, *operands: Array) -> Array:
+        """A score's rounding moves its weight, and the sum over the tokens rounds once for each."""
+        bounds = []
+        for weights, values, score_size in self._rows(*operands):
+            roundings = 16 + values.shape[-2] + 8 * score_size
+            bounds.append(2.0**-24 * roundings * (weights @ np.abs(values).max(-1, keepdims=True)))
+        return np.stack(bounds).reshape(*result.shape[:-1], 1)
+
+    def _rows(
+        self, queries: Array, keys: Array, values: Array, *others: Array
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """Each row's weights, the values that it sees, and the size of its scores' terms."""
+        positions, sequences, table, *shifts = others
+        for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
+            pages = table[sequence, : position // BLOCK_TOKENS + 1]
+            seen = slice(max(position + 1 - self.window, 0) if self.window else 0, position + 1)
+            # [KV heads, queries or tokens, features]
+            q = unpacked(queries[row])[:, : self.queries_per_key]
+            k = np.concatenate([unpacked(keys[page])[:, :BLOCK_TOKENS] for page in pages], axis=1)
+            v = np.concatenate([unpacked(values[page]).mT for page in pages], axis=1)
+            q, k, v = (
+                x[..., : self.head_dim].astype(np.float64) for x in (q, k[:, seen], v[:, seen])
+            )
+            if shifts:
+                cached = (
+                    unpacked(shift[pages, :, 0].swapaxes(0, 1))[:, seen] for shift in shifts[1:]
+                )
+                q, k, v = map(np.ldexp, (q, k, v), (-s for s in (shifts[0][row], *cached)))
+            q *= self.head_dim**-0.5
+            powers = np.exp((scores := q @ k.mT) - scores.max(axis=-1, keepdims=True))
+            sizes = (np.abs(q) @ np.abs(k).mT).max(axis=-1, keepdims=True)
+            yield powers / powers.sum(axis=-1, keepdims=True), v, sizes
+
+    def write(self, operands: Sequence[Operand], result: Operand) -> None:
+        task = FloatTask if FORMATS[self.numerics].is_float else FixedTask
+        with block("result", operands[0].shape[:3]) as index:
+            task(self.tiles, self.plan.run, self.window, operands, result, index).emit()
