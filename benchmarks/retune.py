@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import tvm_qwen
-from seeded_models import DEFAULT_FOLDER, ROOT, SeededModels
+from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from tvm_qwen.cli.console import Console
 from tvm_qwen.cli.main import guarded
 from tvm_qwen.system.whole_file import write_whole
 from tvm_qwen.tuning.result import HEADER
 
 # For each use of the model, its trials.
-TRIALS = {"forward-fixed": 144, "generate-fixed": 192, "generate-int8": 192}
+TRIALS = {"forward-fixed": 240, "generate-fixed": 320, "generate-int8": 320}
 TARGETS: dict[str, dict[str, Any]] = {
     "scalar": {"objective": "time"},
     "vlen256": {"objective": "instructions", "vlen": 256},
 }
-# All layers have the same kernels.
-_LAYERS = 2
 
 
 def retune(console: Console) -> int:
@@ -28,7 +26,9 @@ def retune(console: Console) -> int:
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER, metavar="DIR")
     parser.add_argument("--only", choices=TRIALS, nargs="+", default=TRIALS)
     parser.add_argument("--targets", choices=TARGETS, nargs="+", default=TARGETS)
-    parser.add_argument("--layers", type=int, default=_LAYERS, help="of the model that is run")
+    parser.add_argument(
+        "--layers", type=int, default=FULL_LAYERS, help="fewer have the same kernels"
+    )
     parser.add_argument("--trials", type=int, help="for each file, to search longer")
     parser.add_argument("--log", type=Path, default=ROOT / "build/tuning", help="to resume from")
     args = parser.parse_args()

@@ -79,10 +79,11 @@ class Session:
     def final(self, task: Task, trials: Sequence[Record], before: Recorded) -> Verdict:
         """The best trials meet the default again, and so does the record that is in force."""
         in_force = choice_for(before, task.group, task.shape)
-        batch = final.finalists(trials, self.setup.objective)
-        batch += [in_force.trace] if in_force.is_recorded else []
-        batch = list(dict.fromkeys(batch))
-        outcomes = list(self._measure(task, batch, _FINAL_ROUNDS)) if batch else []
+        held = [in_force.trace] if in_force.is_recorded else []
+        outcomes = [Outcome(trial, wins=1) for trial in trials if self.setup.counts]
+        finalists = [] if self.setup.counts else final.finalists(trials)  # a count is never lucky
+        if batch := list(dict.fromkeys([*finalists, *held])):
+            outcomes += self._measure(task, batch, _FINAL_ROUNDS)
         timed = [r for r in (*trials, *(record for record, _ in outcomes)) if r.error is None]
         if not timed:
             ((record, _),) = self._measure(task, [in_force.trace], _TRIAL_ROUNDS)
