@@ -8,6 +8,7 @@ from tvm import s_tir
 
 # A kernel's attribute: the values that `decide` gives in place of its defaults.
 DECISIONS = "decisions"
+_NAMED = "decision."
 
 
 def decide(sch: s_tir.Schedule, name: str, options: Iterable[int], default: int) -> Any:
@@ -15,11 +16,9 @@ def decide(sch: s_tir.Schedule, name: str, options: Iterable[int], default: int)
     value = int(sch.mod["main"].attrs.get(DECISIONS, {}).get(name, default))
     values = sorted({*map(int, options), value})
     sample = sch.sample_categorical(values, [1 / len(values)] * len(values), values.index(value))
-    sch.annotate(sch.get_sblock("root"), _NAMED + name, sample)
+    # Not on the root block: TVM would then change the loops under it in place, in the original too.
+    sch.annotate(sch.get_sblock("result"), _NAMED + name, sample)
     return sample
-
-
-_NAMED = "decision."
 
 
 class Step(NamedTuple):

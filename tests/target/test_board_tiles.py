@@ -14,18 +14,11 @@ from graphs import compile_function, forward, run_function
 from host_tools import GCC, ZIG, make_run
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
-from tvm_qwen.compiler.recorded import Recorded, shipped_files
-from tvm_qwen.compiler.records import read_records
 from tvm_qwen.runner.faults import GuestError
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.logits import logits
-from tvm_qwen.schedules.choices import MatmulShape
-from tvm_qwen.schedules.spaces import MatmulSpace
 from tvm_qwen.system import resources
-from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.board import load_board
-from tvm_qwen.target.target import Target
-from tvm_qwen.tuning.search import Learner, Search
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_instruction"
 RNG = np.random.default_rng(0)
@@ -192,22 +185,8 @@ def test_the_example_traps_where_its_instruction_is_not_emulated(tmp_path):
         run_function(dense(), {"a": A}, target=str(board), numerics="int8")
 
 
-def test_records_and_the_tuner_keep_to_the_boards_tiles(tmp_path):
+def test_matmul_tile_keeps_to_the_boards_tiles(tmp_path):
     board = tvm_qwen.new_board(tmp_path / "board", tiles=["fixed:4x8", "fixed:3x6"])
-    target = Target.of(str(board.path))
-    records = [record for file in shipped_files() for record in read_records(file, SILENT)]
-    shapes = next(r.shapes for r in records if getattr(r.shapes[0], "numerics", "") == "fixed")
-    assert all(plan.recorded for plan in Recorded(Target.of()).matmuls(shapes))
-    space = MatmulSpace([MatmulShape("fixed", 1, 64, 512, 512, True)], target)
-    proposed = [plan for (plan,) in Search(space, "random", Learner(), 0).propose(16)]
-    names = {plan.tile("fixed").name.partition("_of")[0] for plan in proposed}
-    assert names == {"tile_integer_4x8", "tile_integer_3x6"}
-    for plan in Recorded(target).matmuls(shapes):
-        assert (plan.recorded, plan.tile("fixed").name.partition("_of")[0] in names) == (
-            False,
-            True,
-        )
-
     with pytest.raises(tvm_qwen.InputError, match="choose from 3x6, 4x8"):
         compile_function(dense(), tmp_path / "p", target=str(board.path), matmul_tile=(2, 2))
 

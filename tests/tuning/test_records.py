@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import resource
 import signal
 
@@ -8,14 +9,32 @@ import pytest
 
 import tvm_qwen
 from one_matmul import DEPTH, ROWS, SHAPE, save_model
+from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.recorded import Recorded, shipped_files
-from tvm_qwen.compiler.records import Record, append_records, read_records
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan
+from tvm_qwen.compiler.records import Record, TargetName, append_records, read_records
+from tvm_qwen.measure.slices import ROW_OPERATORS, KernelSlice
+from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowShape
+from tvm_qwen.schedules.trace import Step, Trace
 from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.progress import SILENT
 from tvm_qwen.target.target import Target
+from tvm_qwen.tuning.trials import TrialSetup, measure
 
 SLOW = MatmulPlan(1, 1, 3, 1, 1, winograd=False)
-BEST = Record("best", "riscv64", (SHAPE,), (SLOW,), (0.5,), (0.9,), None, {"qemu": "7.2"})
+SCALAR = TargetName.of(Target.of())
+BEST = Record("best", SCALAR, "time", SHAPE, SLOW.trace, 0.5, 0.9, None, {"qemu": "7.2"})
+
+
+def version_1(*kernels):
+    """A line as the release wrote it."""
+    head = {"format": "tvm-qwen tuning record", "format_version": 1, "kind": "best"}
+    timed = [{"shape": s._asdict(), "plan": p, "seconds": 0.5, "ratio": 0.9} for s, p in kernels]
+    tail = {"isa": "riscv64", "kernels": timed, "error": None, "measured_on": {}}
+    return json.dumps(head | tail) + "\n"
+
+
+def plan_1(plan):
+    return {name: value for name, value in plan._asdict().items() if name != "depth_block"}
 
 
 class Notes(list):
@@ -43,28 +62,43 @@ def test_a_planted_record_shows_in_the_code_and_changes_no_bit(tmp_path, path):
     assert first.tobytes() == second.tobytes()
 
 
-def test_the_last_best_record_wins_and_trials_do_not_count(path):
-    later = dataclasses.replace(BEST, plans=(SLOW._replace(tile_rows=2),))
+def test_the_last_best_record_wins_whatever_its_objective_and_trials_do_not_count(path):
+    plan = SLOW._replace(tile_rows=2)
+    later = dataclasses.replace(BEST, trace=plan.trace, objective="instructions")
     append_records(path, [BEST, later, dataclasses.replace(BEST, kind="trial")])
-    assert Recorded(Target.of(), path).matmuls([SHAPE]) == [later.plans[0]._replace(recorded=True)]
+    assert Recorded(Target.of(), path).matmuls([SHAPE]) == [plan]
 
 
 @pytest.mark.parametrize(
-    ("isa", "shape", "kind", "message"),
+    ("changes", "message"),
     [
-        ("host", SHAPE, "best", "other shapes, numerics, instruction sets"),
-        ("riscv64", SHAPE._replace(numerics="fp32"), "best", "other shapes"),
-        ("riscv64", SHAPE._replace(depth=8), "best", "other shapes"),
-        ("riscv64", SHAPE, "trial", "unfinished"),
+        ({"target": SCALAR._replace(isa="host")}, "another target"),
+        ({"target": SCALAR._replace(features=(*SCALAR.features, "zba"))}, "another target"),
+        ({"target": SCALAR._replace(vlen=256)}, "another target"),
+        ({"target": SCALAR._replace(tiles=("fixed_1x1",))}, "another target"),
+        ({"shape": SHAPE._replace(numerics="fp32")}, "other shapes"),
+        ({"shape": SHAPE._replace(depth=8)}, "other shapes"),
+        ({"trace": SLOW._replace(depth_block=7).trace}, "tiles that qemu-virt does not have"),
+        ({"kind": "trial"}, "unfinished"),
     ],
 )
-def test_a_record_that_does_not_apply_is_skipped_with_a_message(path, isa, shape, kind, message):
-    append_records(path, [dataclasses.replace(BEST, kind=kind)])
-    chooser = Recorded(Target.of("host" if isa == "host" else "qemu-virt"), path, notes := Notes())
-    assert chooser.matmuls([shape]) == Chooser(chooser.target).matmuls([shape])
+def test_a_record_that_does_not_apply_is_skipped_with_a_message(path, changes, message):
+    append_records(path, [dataclasses.replace(BEST, **changes)])
+    chooser = Recorded(Target.of(), path, notes := Notes())
+    assert chooser.matmuls([SHAPE]) == Chooser(Target.of()).matmuls([SHAPE])
     chooser.note_unused()
     assert len(notes) == 1
     assert message in notes[0]
+
+
+def test_kernels_that_read_one_weight_get_a_panel_that_suits_them_all(path):
+    append_records(path, [BEST])
+    shapes = [SHAPE._replace(rows=1), SHAPE]
+    other, recorded = Recorded(Target.of(), path).matmuls(shapes)
+    default = Chooser(Target.of()).matmuls(shapes)[0]
+    assert other[:2] == default[:2]
+    assert recorded == SLOW._replace(panel=math.lcm(3, default.tile_columns))
+    assert other.panel == recorded.panel
 
 
 def test_a_line_torn_at_any_byte_costs_only_itself(path):
@@ -116,13 +150,17 @@ def places(value, where=()):
 @pytest.mark.parametrize("wrong", [None, -1, 0, 2**70, "exit(1)", [], [[]], {"a": 1}, float("nan")])
 def test_no_field_takes_a_wrong_value(path, wrong):
     for *parents, key in filter(None, places(json.loads(BEST.encode()))):
-        if key in ("isa", "error", "measured_on") or "measured_on" in parents:
+        where = {*parents, key}
+        if where & {"isa", "error", "measured_on"} or (
+            wrong == "exit(1)" and "features" in parents
+        ):
             continue  # any text will do for these
-        if key == "vlen" and wrong is None:
-            continue
         table = holder = json.loads(BEST.encode())
         for parent in parents:
             holder = holder[parent]
+        is_valid = (key, wrong) in [("features", []), ("rows_first", 0), ("decisions", {"a": 1})]
+        if holder[key] == wrong or is_valid:
+            continue
         holder[key] = wrong
         path.write_bytes(BEST.encode() + json.dumps(table).encode())
         assert read_records(path, notes := Notes()) == [BEST], key
@@ -130,27 +168,54 @@ def test_no_field_takes_a_wrong_value(path, wrong):
 
 
 @pytest.mark.parametrize(
-    ("numerics", "plans"),
+    "step",
     [
-        ("fixed", [SLOW._replace(tile_columns=2)]),
-        ("fixed", [SLOW, SLOW._replace(panel=4)]),
-        ("int3", [SLOW]),
+        Step("Annotate", ("l1", 1), ("pragma_import_c",), ()),
+        Step("Annotate", ("l1", '"int x;"'), ("vector_reduction",), ()),
+        Step("TransformLayout", ("b0", '{"nodes": []}'), (), ()),
+        Step("RFactor", ("l1",), (0,), ("b2",)),
+        Step("Split", ("b0", None, 2), (1, 0), ("l2", "l3")),
+        Step("Split", ("l1", None, 2**40), (1, 0), ("l2", "l3")),
+        Step("Parallel", ("l9",), (), ()),
     ],
 )
-def test_a_layout_that_cannot_be_built_is_skipped(path, numerics, plans):
-    shapes, ones = (SHAPE._replace(numerics=numerics),) * len(plans), (1.0,) * len(plans)
-    append_records(path, [Record("best", "riscv64", shapes, tuple(plans), ones, ones, None, {})])
+def test_a_trace_holds_only_known_primitives_with_checked_arguments(path, step):
+    start = (
+        Step("GetSBlock", (), ("result", "main"), ("b0",)),
+        Step("GetLoops", ("b0",), (), ("l1",)),
+    )
+    good, bad = (dataclasses.replace(BEST, trace=Trace((), s)) for s in (start, (*start, step)))
+    append_records(path, [good, bad])
+    assert read_records(path, notes := Notes()) == [good]
+    assert step.primitive in notes[0]
+
+
+def test_version_1_serves_every_scalar_target_of_its_instruction_set(path):
+    decode, wide = SHAPE._replace(rows=1), MatmulPlan(1, 12, 12, 1, 2)
+    narrow, row = (
+        MatmulPlan(3, 4, 12, 2, 5, rows_first=False, winograd=False),
+        RowShape("softmax", 9, 8),
+    )
+    lines = (
+        version_1((decode, plan_1(wide)), (SHAPE, plan_1(narrow))),
+        version_1((row, {"rows_per_task": 3})),
+    )
+    path.write_text("".join(lines))
+    for target in (Target.of(), Target.of("sifive-u"), Target.of(mcpu="rv64gc_zba")):
+        chooser = Recorded(target, path)
+        assert chooser.matmuls([decode, SHAPE]) == [wide, narrow]
+        assert chooser.choice(row).trace.decisions == {"rows_per_task": 3}
+    for target in (Target.of(vlen=256), Target.of("host")):
+        assert Recorded(target, path).choice(SHAPE) is None
+
+
+@pytest.mark.parametrize(
+    ("numerics", "plan"), [("fixed", SLOW._replace(tile_columns=2)), ("int3", SLOW)]
+)
+def test_a_layout_of_version_1_that_cannot_be_built_is_skipped(path, numerics, plan):
+    path.write_text(version_1((SHAPE._replace(numerics=numerics), plan_1(plan))))
     assert read_records(path, notes := Notes()) == []
     assert len(notes) == 1
-
-
-def test_a_record_for_a_tile_that_the_target_lacks_is_skipped(path):
-    shapes = (SHAPE._replace(numerics="int8"),)
-    append_records(path, [Record("best", "riscv64", shapes, (SLOW,), (1.0,), (1.0,), None, {})])
-    chooser = Recorded(Target.of(), path, notes := Notes())
-    assert chooser.matmuls(shapes) == Chooser(Target.of()).matmuls(shapes)
-    chooser.note_unused()
-    assert "tiles that qemu-virt does not have" in notes[0]
 
 
 def test_other_files_are_refused_by_name(tmp_path):
@@ -164,23 +229,24 @@ def test_other_files_are_refused_by_name(tmp_path):
     assert model.read_bytes() == before
 
 
-def test_the_shipped_records_all_apply_and_none_loses_to_the_default():
+def test_the_shipped_records_all_apply_and_claim_a_gain():
     notes = Notes()
     records = [record for file in shipped_files() for record in read_records(file, notes)]
-    assert records
     assert notes == []
-    assert all(record.kind == "best" and max(record.ratios) <= 1 for record in records)
+    assert records
+    for record in records:
+        assert (
+            Recorded(Target.of(vlen=record.target.vlen)).choice(record.shape).trace == record.trace
+        )
+        assert record.ratio < 1
 
 
-def test_a_record_serves_its_own_vector_length_and_version_1_only_scalar_code(path):
-    wide = MatmulPlan(5, 256, 512, 2, 2, winograd=False)
-    old = BEST.encode().replace(b'"format_version": 2', b'"format_version": 1')
-    path.write_bytes(old.replace(b' "vlen": null,', b""))
-    append_records(path, [dataclasses.replace(BEST, plans=(wide,), vlen=1024)])
-    for vlen, plan in ((None, SLOW), (1024, wide)):
-        chosen = Recorded(Target.of(vlen=vlen), path).matmuls([SHAPE])
-        assert chosen == [plan._replace(recorded=True)]
-    chooser = Recorded(target := Target.of(vlen=256), path, notes := Notes())
-    assert chooser.matmuls([SHAPE]) == Chooser(target).matmuls([SHAPE])
-    chooser.note_unused()
-    assert "2 of 2 tasks" in notes[0]
+def test_a_shipped_record_still_executes_fewer_instructions_than_the_default():
+    """Counted anew, so it fails when the rules have caught up with the records."""
+    records = [record for file in shipped_files() for record in read_records(file, SILENT)]
+    counted = [r for r in records if r.objective == "instructions" and r.shape[0] in ROW_OPERATORS]
+    record = min(counted, key=lambda record: record.ratio)
+    setup = TrialSetup(CompileOptions(harts=1, vlen=record.target.vlen), "instructions")
+    default = KernelSlice("standard", record.shape, record.shape, None)
+    ((again, _),) = measure(setup, default, [record.trace], 1)
+    assert again.ratio < 1

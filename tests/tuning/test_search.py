@@ -1,78 +1,121 @@
 """The search and its judgement, on made-up times."""
 
+import contextlib
+import functools
 import signal
 
 import pytest
+from tvm import s_tir
 
-from tvm_qwen.compiler.records import Record
-from tvm_qwen.schedules.choices import Chooser, MatmulPlan, MatmulShape, RowPlan, RowShape
-from tvm_qwen.schedules.spaces import MatmulSpace, RowSpace
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.records import Record, TargetName
+from tvm_qwen.measure.slices import KernelSlice
+from tvm_qwen.measure.workload import kernel_uses
+from tvm_qwen.schedules.choices import Chooser, MatmulShape, RowShape
+from tvm_qwen.schedules.spaces import MatmulSpace, PlainSpace
+from tvm_qwen.schedules.trace import Trace, decide
+from tvm_qwen.system import signals
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.target import Target
 from tvm_qwen.tuning import final
+from tvm_qwen.tuning.designs import Designs
 from tvm_qwen.tuning.search import Learner, Search
 from tvm_qwen.tuning.tasks import Task, quota, select
 from tvm_qwen.tuning.trials import Outcome, compare
 
-PAIR = tuple(MatmulShape("int8", 1, rows, 3072, 1024, True) for rows in (1, 64))
-DEFAULT = tuple(Chooser(Target.of()).matmuls(PAIR))
+SHAPE = MatmulShape("fixed", 1, 64, 1536, 128, True)
+ROW = RowShape("softmax", 128, 1022)
+SCALAR = Target.of()
 
 
-def timed(plans, *ratios):
-    return Record("trial", "riscv64", PAIR[: len(plans)], plans, ratios, ratios, None, {})
+@functools.cache
+def kernel(shape, vlen=None):
+    target = Target.of(vlen=vlen)
+    entry = KernelSlice("entry", shape, shape, None).function()
+    uses = kernel_uses([entry], Context(target, "fixed", Chooser(target)))
+    return next(use.kernel for use in uses if use.shape == shape).scheduled.original
 
 
-def test_kernels_of_one_weight_get_one_panel_and_nothing_is_tried_twice():
-    search = Search(MatmulSpace(PAIR, Target.of()), "random", Learner(), 0)
-    search.learn([], DEFAULT)
+def matmul_designs(vlen=None, shared=1):
+    target = Target.of(vlen=vlen)
+    return Designs(kernel(SHAPE, vlen), target, MatmulSpace(SHAPE, target, shared), ())
+
+
+def test_every_panel_suits_the_weights_other_kernels_and_nothing_is_tried_twice():
+    search = Search(matmul_designs(shared=12), "random", Learner(), 0)
     proposed = search.propose(6) + search.propose(6)
-    assert len({*proposed, DEFAULT}) == 13
-    for decode, prefill in proposed:
-        assert decode.panel == prefill.panel
-        assert all(p.panel % p.tile_columns == p.tile_columns % 2 == 0 for p in (decode, prefill))
-
-
-@pytest.mark.parametrize("tuner", ["xgb", "random"])
-def test_a_space_that_rules_out_nearly_every_draw_is_still_searched(tuner):
-    # Two kernels of several rows on one int8 weight: about one draw in a thousand is allowed.
-    shapes = [PAIR[0]._replace(rows=rows) for rows in (8, 64)]
-    assert len(set(Search(MatmulSpace(shapes, Target.of()), tuner, Learner(), 0).propose(4))) == 4
+    assert len(set(proposed)) == 12
+    for decisions in (trace.decisions for trace in proposed):
+        assert decisions["tile_columns"] * decisions["tiles_across"] % 12 == 0
 
 
 def test_the_cost_model_learns_what_is_fast():
-    shape = MatmulShape("fixed", 1, 64, 3072, 1024, True)
-    taught = Search(MatmulSpace([shape], Target.of()), "random", Learner(), 1).propose(24)
-    search = Search(MatmulSpace([shape], Target.of()), "xgb", Learner(), 0)
-    search.learn([timed(p, 1.0 if p[0].winograd else 0.3) for p in taught])
-    # The search keeps one of a round's sixteen candidates for a random plan.
-    assert sum(not plan.winograd for (plan,) in search.propose(12)) >= 11
+    taught = Search(matmul_designs(), "random", Learner(), 1).propose(24)
+    search = Search(matmul_designs(), "xgb", Learner(), 0)
+    search.learn([(trace, 1.0 if trace.decisions["winograd"] else 0.3) for trace in taught])
+    # The search keeps one of a round's candidates for a random one.
+    assert sum(not trace.decisions["winograd"] for trace in search.propose(12)) >= 11
 
 
-@pytest.mark.parametrize("tuner", ["xgb", "random"])
-def test_a_small_space_runs_out(tuner):
-    search = Search(RowSpace(RowShape("softmax", 128, 1024), Target.of()), tuner, Learner(), 0)
-    assert sorted(plan.rows_per_task for (plan,) in search.propose(10)) == [1, 2, 4]
+def test_a_small_space_runs_out():
+    search = Search(Designs(kernel(ROW), SCALAR, PlainSpace(ROW), ()), "xgb", Learner(), 0)
+    found = [tuple(trace.decisions.values()) for trace in search.propose(10)]
+    assert sorted(found) == [(rows, tile) for rows in (1, 2, 4) for tile in (0, 2)]
     assert search.propose(1) == []
 
 
+def test_a_plugins_rule_joins_the_space_with_its_own_samples():
+    def rule(function, target):
+        sch = s_tir.Schedule(function)
+        rows, columns = sch.get_loops(sch.get_sblock("result"))
+        sch.split(rows, sch.sample_perfect_tile(rows, 2, 4))
+        sch.split(columns, [None, decide(sch, "strip", [2, 7], 2)])
+        return sch
+
+    designs = Designs(kernel(ROW), SCALAR, PlainSpace(ROW), [rule])
+    proposed = Search(designs, "random", Learner(), 0).propose(12)
+    own = {tuple(trace.decisions.values()) for trace in proposed if trace.steps}
+    assert own == {(128 // n, n, strip) for n in (1, 2, 4) for strip in (2, 7)}
+    assert all(designs.candidate(designs.schedule(trace).trace) == trace for trace in proposed)
+
+
+@pytest.fixture
+def _interruptible():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_an_interrupt_is_not_raised_inside_metaschedule():
-    class Interrupted(RowSpace):
-        def features(self, plans):
+    class Interrupted(MatmulSpace):
+        def features(self, decisions):
             signal.raise_signal(signal.SIGINT)
             survived.append(True)
-            return super().features(plans)
+            return super().features(decisions)
 
     survived = []
-    space = Interrupted(RowShape("softmax", 128, 1024), Target.of())
-    search = Search(space, "xgb", Learner(), 0)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            search.learn([], (RowPlan(4),))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    designs = Designs(kernel(SHAPE), SCALAR, Interrupted(SHAPE, SCALAR), ())
+    search = Search(designs, "xgb", Learner(), 0)
+    with pytest.raises(KeyboardInterrupt):
+        search.learn([(designs.defaults[0], 1.0)])
     assert survived
+
+
+@pytest.mark.usefixtures("_interruptible")
+def test_an_interrupt_that_a_library_swallows_is_raised_again():
+    def swallow():
+        with signals.remembered() as check:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            reached.append("swallowed")
+            check()
+            reached.append("past the check")
+
+    reached = []
+    with pytest.raises(KeyboardInterrupt):
+        swallow()
+    assert reached == ["swallowed"]
 
 
 def test_noise_that_falls_mostly_on_one_side_moves_no_ratio():
@@ -83,27 +126,20 @@ def test_noise_that_falls_mostly_on_one_side_moves_no_ratio():
     assert compare(one_lucky_run)[2] == 1 / 3
 
 
-def test_finalists_join_the_best_plan_of_each_kernel():
-    a, b = (tuple(p._replace(column_block=n) for p in DEFAULT) for n in (7, 9))
-    chosen = final.finalists([timed(a, 0.8, 1.5), timed(b, 1.5, 0.8)], timed(DEFAULT, 1.0, 1.0))
-    assert chosen[0] == (a[0], b[1])
-
-
 def test_the_default_stays_unless_it_is_clearly_beaten():
-    default, other = timed(DEFAULT, 1.0, 1.0), (MatmulPlan(1, 10, 10, 1, 1),) * 2
+    def won(ratio, wins):
+        record = Record("trial", TargetName.of(SCALAR), "time", SHAPE, Trace(), ratio, ratio)
+        return final.winner([Outcome(record, wins)]) is not None
 
-    def winner(plans, ratios, wins):
-        return final.verdict([Outcome(timed(plans, *ratios), wins)], default).plans
-
-    assert winner(other, (0.9, 0.9), (0.9, 0.9)) == other
-    assert winner(other, (0.995, 0.995), (0.9, 0.9)) == DEFAULT
-    assert winner(other, (0.9, 0.9), (0.55, 0.55)) == DEFAULT
-    assert winner(other, (0.5, 1.05), (1.0, 0.1)) == DEFAULT
-    same_panel = tuple(plan._replace(column_block=7) for plan in DEFAULT)
-    assert winner(same_panel, (0.5, 1.05), (1.0, 0.1)) == (same_panel[0], DEFAULT[1])
+    assert won(0.9, 0.9)
+    assert not won(0.995, 0.9)
+    assert not won(0.9, 0.55)
 
 
-TASKS = [Task(n, PAIR, (1, 1), share, "") for n, share in enumerate([0.7, 0.2, 0.09, 0.01, 1e-4])]
+TASKS = [
+    Task(n, SHAPE, (), (1,), share, "", None)
+    for n, share in enumerate([0.7, 0.2, 0.09, 0.01, 1e-4])
+]
 
 
 @pytest.mark.parametrize("trials", [1, 3, 5, 19, 48, 1000])
@@ -126,8 +162,7 @@ def test_tasks_are_chosen_by_number_and_range():
 
 @pytest.mark.parametrize("vlen", [256, 1024])
 def test_a_vector_targets_space_varies_rows_lmul_and_panel(vlen):
-    space = MatmulSpace(PAIR, Target.of(vlen=vlen))
-    plans = [prefill for _, prefill in Search(space, "random", Learner(), 0).propose(12)]
-    for field in ("tile_rows", "tile_columns", "panel"):
-        assert len({getattr(plan, field) for plan in plans}) > 1
-    assert {plan.tile_columns * 32 / vlen for plan in plans} <= {1, 2, 4, 8}
+    drawn = [t.decisions for t in Search(matmul_designs(vlen), "random", Learner(), 0).propose(12)]
+    for name in ("tile_rows", "tile_columns", "tiles_across", "depth_block"):
+        assert len({decisions[name] for decisions in drawn}) > 1
+    assert {decisions["tile_columns"] * 32 / vlen for decisions in drawn} <= {1, 2, 4, 8}

@@ -1,6 +1,7 @@
 """A kernel's design spaces: the schedule that each rule gives it, with its sampling left open."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,12 @@ class Designs:
     @property
     def defaults(self) -> Sequence[Trace]:
         return self._traces
+
+    @property
+    def size(self) -> int:
+        """How many draws there are, at least."""
+        samples = ([s for s in _samples(sch.trace) if not s.inputs] for sch in self.schedules)
+        return sum(math.prod(len(step.attrs[0]) for step in each) for each in samples)
 
     def candidate(self, drawn: s_tir.Trace) -> Trace:
         """What MetaSchedule's trace stands for."""

@@ -46,7 +46,9 @@ class Learner:
 class Search:
     @signals.held()
     def __init__(self, designs: Designs, tuner: Tuner, learner: Learner, seed: int) -> None:
-        self._designs, self._tuner, self._model = designs, tuner, learner.model
+        # One population would hold all of a small space, and evolving it costs more than its trials.
+        self._learns = tuner == "xgb" and designs.size > _POPULATION
+        self._designs, self._model = designs, learner.model
         self._target = tvm.target.Target("c")
         self._seen: set[Trace] = set()
         name = f"task{len(learner.designs)}"
@@ -59,7 +61,7 @@ class Search:
             mutator_probs={_Redecide(random.Random(seed)): 1.0},
         )
         strategy = ms.search_strategy.ReplayTrace()
-        if tuner == "xgb":
+        if self._learns:
             strategy = ms.search_strategy.EvolutionarySearch(
                 population_size=_POPULATION,
                 init_measured_ratio=0.3,
@@ -93,7 +95,7 @@ class Search:
     def learn(self, ratios: Sequence[tuple[Trace, float]]) -> None:
         """A rejected trace has an infinite ratio."""
         self._seen.update(trace for trace, _ in ratios)
-        if self._tuner != "xgb":
+        if not self._learns:
             return
         workload = self._database.commit_workload(self._designs.workload)
         candidates, results = [], []
