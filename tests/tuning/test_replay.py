@@ -6,17 +6,28 @@ import pytest
 import tvm_ffi
 from tvm import s_tir
 
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.scheduling import schedule
 from tvm_qwen.measure.slices import KernelSlice
 from tvm_qwen.measure.workload import kernel_uses
-from tvm_qwen.schedules.choices import Choice, Chooser, MatmulPlan, MatmulShape, RowShape
+from tvm_qwen.schedules.choices import (
+    AttentionShape,
+    Choice,
+    Chooser,
+    MatmulPlan,
+    MatmulShape,
+    RowShape,
+)
 from tvm_qwen.schedules.replay import ReplayError, replay
 from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.target.target import Target
 
 ROW = RowShape("softmax", 12, 64)
 MATMUL = MatmulShape("fixed", 2, 11, 37, 256, False)
+ATTENTION = AttentionShape(
+    numerics="fixed", rows=4, kv_heads=2, queries_per_key=2, head_dim=32, block_tokens=BLOCK_TOKENS
+)
 
 
 class Notes(list):
@@ -41,14 +52,18 @@ def scheduled(shape, vlen=None, trace=None):
     ("shape", "trace"),
     [
         (ROW, Trace((("rows_per_task", 2), ("row_tile", 16)))),
+        (ATTENTION, Trace((("heads_first", 0),))),
         (MATMUL, MatmulPlan(3, 8, 16, 2, 2, False, False, depth_block=128).trace),
     ],
 )
 def test_each_rules_trace_replays_to_the_same_tensor_ir(shape, trace, vlen):
     kernels = scheduled(shape, vlen, trace)
-    assert kernels[shape].trace.decisions == trace.decisions
+    assert kernels[shape].trace.decisions.items() >= trace.decisions.items()
     for kernel in kernels.values():
+        script = kernel.original.script()
+        assert "T.vectorized" not in script
         again = replay(kernel.trace, kernel.original)
+        assert kernel.original.script() == script
         assert tvm_ffi.structural_equal(again.mod["main"].body, kernel.function.body, True)
 
 

@@ -46,7 +46,7 @@ class Learner:
 class Search:
     @signals.held()
     def __init__(self, designs: Designs, tuner: Tuner, learner: Learner, seed: int) -> None:
-        # One population would hold all of a small space, and evolving it costs more than its trials.
+        # One population would hold all of a small space, which costs more to evolve than to try.
         self._learns = tuner == "xgb" and designs.size > _POPULATION
         self._designs, self._model = designs, learner.model
         self._target = tvm.target.Target("c")
