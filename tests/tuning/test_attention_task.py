@@ -1,0 +1,67 @@
+"""Paged attention as a task of the tuner."""
+
+from dataclasses import replace
+
+import pytest
+
+import tvm_qwen
+from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.pipeline import design
+from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.compiler.records import append_records
+from tvm_qwen.measure.attention_slice import attention_entry
+from tvm_qwen.measure.workload import kernel_uses
+from tvm_qwen.schedules.attention import AttentionSpace
+from tvm_qwen.schedules.choices import AttentionShape, Chooser
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.paged_tile import PagedShape
+from tvm_qwen.schedules.tiles.registry import implement
+from tvm_qwen.target.target import Target
+from tvm_qwen.tuning.tasks import tasks_of
+from tvm_qwen.tuning.trials import TrialSetup, measure
+
+
+def test_a_candidate_beats_the_default_and_its_record_is_followed(tmp_path):
+    """Seven queries a key have no divisor that makes a tile, so padding them pays."""
+    shapes = {"decode": AttentionShape("fixed", 1, 1, 7, 32, 32)}
+    shapes["prefill"] = shapes["decode"]._replace(rows=4)
+    model = Model([attention_entry(name, shape, "attention") for name, shape in shapes.items()])
+    options = CompileOptions(harts=1)
+    target = options.resolve_target()
+    uses = kernel_uses(model.entries, Context(target, "fixed", Chooser(target)))
+    tasks = {task.shape: task for task in tasks_of(uses)}
+    assert {*shapes.values()} <= tasks.keys()
+
+    task = tasks[shapes["prefill"]]
+    wanted = {"tile_rows": 4, "key_columns": 8, "value_columns": 8, "run": 16, "heads_first": 0}
+    (trace,) = (t for t in task.designs(Recorded(target), ()).everything() if t.decisions == wanted)
+    setup = TrialSetup(options, "instructions")
+    ((record, _),) = measure(setup, task.slice(target, "instructions"), [trace], rounds=1)
+    assert record.error is None
+    assert record.ratio < 1
+
+    append_records(path := tmp_path / "records.jsonl", [replace(record, kind="best")])
+    kernels = design(model, replace(options, tuning_records=path)).calls.kernels
+    (tuned,) = (kernel for kernel in kernels if kernel.recorded)
+    assert tuned.shape == task.shape
+    assert tuned.scheduled.trace.decisions == wanted
+    assert [(tile.rows, tile.columns) for tile in tuned.tiles] == [(4, 8), (4, 8)]
+
+
+@pytest.mark.parametrize("board", ["scalar", "vector", "own tiles"])
+@pytest.mark.parametrize("numerics", ["fixed", "fp32"])
+def test_any_decisions_give_tiles_that_the_target_has(board, numerics, tmp_path):
+    target = Target.of(vlen=256 if board == "vector" else None)
+    if board == "own tiles":
+        made = tvm_qwen.new_board(tmp_path / "b", tiles=[f"{numerics}:4x6", f"{numerics}:1x3"])
+        target = Target.of(str(made.path))
+    space = AttentionSpace(AttentionShape(numerics, 1, 2, 7, 20, 32), target)
+    for n in (0, 1, 3, 16, 1 << 24):
+        plan = space.plan(dict.fromkeys(space.options, n))
+        assert space.plan(plan._asdict()) == plan
+        for tile in plan.tiles(FORMATS[numerics], space.panels, 32):
+            assert tile.panel % tile.columns == 0
+            assert implement(target, tile)
+            assert not isinstance(tile, PagedShape) or (board, numerics) == ("scalar", "fixed")
