@@ -92,6 +92,7 @@ def _entries(kernel_slice: KernelSlice, packed_offset: int) -> list[tuple[Entry,
 
     if isinstance(shape, RowShape):
         return [entry(name, "bench_softmax", at["y"], at["x"], shape.rows, shape.width)]
+    assert isinstance(shape, MatmulShape)
     sizes = shape.rows, shape.depth, shape.columns
     if not _packed_bytes(shape):
         return [entry(name, "bench_matmul", at["y"], at["x"], at["rhs"], shape.batch, *sizes)]

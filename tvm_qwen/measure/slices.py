@@ -89,6 +89,7 @@ def operands(shape: Shape) -> tuple[Array, ...]:
     if isinstance(shape, RowShape):
         shapes = [(shape.rows, shape.width)]
     else:
+        assert isinstance(shape, MatmulShape)
         shapes = [(shape.batch, shape.rows, shape.depth), (shape.batch, shape.depth, shape.columns)]
     generator = np.random.default_rng(0)
     return tuple(generator.standard_normal(each, np.float32) for each in shapes)

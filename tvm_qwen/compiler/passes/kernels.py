@@ -131,8 +131,8 @@ def _describe(
         return shape, attributes
     if isinstance(operator, CachedAttention):
         extents = at_rows(shape_of(arguments[0])[:3], function.max_rows)
-        sizes = operator.queries_per_key, operator.head_dim, BLOCK_TOKENS
-        own = AttentionShape(operator.numerics, extents[0], extents[1], *sizes)
+        head = operator.queries_per_key, operator.head_dim, BLOCK_TOKENS
+        own = AttentionShape(operator.numerics, extents[0], extents[1], *head)
         return own, {"extents": extents, "attention_shape": own, "attention_plan": operator.plan}
     if operator and tensor_ir.body.block.alloc_buffers:
         rows = math.prod(extents[:-1])
