@@ -4,26 +4,41 @@
 #include "board.h"
 #include "riscv64.h"
 #include "tq_board.h"
+#include "tq_privilege.h"
 #include "tq_runtime.h"
+#ifdef BOARD_SBI
+#include "sbi.h"
+#endif
 
 _Static_assert(offsetof(struct tq_config, harts) == CONFIG_HARTS, "start.S");
 _Static_assert(offsetof(struct tq_config, stack_stride) == CONFIG_STACK_STRIDE, "start.S");
 _Static_assert(offsetof(struct tq_config, stacks.offset) == CONFIG_STACKS_OFFSET, "start.S");
 
 enum { PMP_READ_WRITE_RUN = 0x07, PMP_TOP_OF_RANGE = 0x08, PMP_BINDS_MACHINE_MODE = 0x80 };
-enum { CAUSE_LOAD_ACCESS = 5, CAUSE_STORE_ACCESS = 7 };
+enum { CAUSE_LOAD_ACCESS = 5, CAUSE_STORE_ACCESS = 7, CAUSE_LOAD_PAGE = 13, CAUSE_STORE_PAGE = 15 };
 
 extern uint8_t _start[], bss_start[], bss_end[];
 
 static uint32_t hart_count;
 
-uint8_t *tq_board_ram(void) { return _start; }
+uint8_t *tq_board_ram(void) { return (uint8_t *)((uintptr_t)_start - BOARD_FIRMWARE_BYTES); }
 uint32_t tq_board_hart_count(void) { return hart_count; }
-uint64_t tq_board_instructions(void) { return CSR_READ(minstret); }
 
 static uintptr_t guard_of(uint32_t hart) {
-  return (uintptr_t)_start + tq_config.stacks.offset + hart * tq_config.stack_stride;
+  return (uintptr_t)tq_board_ram() + tq_config.stacks.offset + hart * tq_config.stack_stride;
 }
+
+#ifdef BOARD_SBI
+uint64_t tq_board_instructions(void) { return CSR_READ(instret); }
+
+static void guard_stack(uint32_t hart) { unmap_guard(guard_of(hart), tq_config.guard_bytes); }
+
+static uint32_t count_harts(const uint8_t *devicetree) {
+  (void)devicetree; /* only the hart that the firmware chose has it */
+  return sbi_count_harts();
+}
+#else
+uint64_t tq_board_instructions(void) { return CSR_READ(minstret); }
 
 /* Makes the guard under this hart's stack trap. The two ranges around it are spelled out because
  * QEMU searches the rules on every TLB miss, and stops at the first that matches. */
@@ -36,28 +51,43 @@ static void guard_stack(uint32_t hart) {
   CSR_WRITE(pmpcfg0, open | closed << 8 | open << 16);
 }
 
+static uint32_t count_harts(const uint8_t *devicetree) {
+  return count_cpus(devicetree) - BOARD_FIRST_HART;
+}
+#endif
+
 _Noreturn void start_hart(uint32_t hart, const uint8_t *devicetree) {
   guard_stack(hart);
   grow_emulator_tlb();
   if (hart == 0) {
     __builtin_memset(bss_start, 0, (uintptr_t)bss_end - (uintptr_t)bss_start);
-    hart_count = count_cpus(devicetree) - BOARD_FIRST_HART;
+    hart_count = count_harts(devicetree);
     route_uart_interrupt();
     uart_start();
   }
   tq_boot(hart);
 }
 
+/* Supervisor mode has no mhartid, but sscratch holds the top of the hart's own stack. */
+static uint32_t trapped_hart(void) {
+#ifdef BOARD_SBI
+  return (uint32_t)((CSR_READ(sscratch) - 1 - guard_of(0)) / tq_config.stack_stride);
+#else
+  return (uint32_t)CSR_READ(mhartid) - BOARD_FIRST_HART;
+#endif
+}
+
 _Noreturn void report_trap(uintptr_t stack_pointer) {
   struct tq_fault_report report = {
       .fault = TQ_FAULT_TRAP,
-      .hart = (uint32_t)CSR_READ(mhartid) - BOARD_FIRST_HART,
-      .detail = (int64_t)CSR_READ(mcause),
-      .pc = CSR_READ(mepc),
-      .address = CSR_READ(mtval),
+      .hart = trapped_hart(),
+      .detail = (int64_t)MODE_READ(cause),
+      .pc = MODE_READ(epc),
+      .address = MODE_READ(tval),
   };
   uintptr_t guard = guard_of(report.hart);
-  bool bad_access = report.detail == CAUSE_LOAD_ACCESS || report.detail == CAUSE_STORE_ACCESS;
+  bool bad_access = report.detail == CAUSE_LOAD_ACCESS || report.detail == CAUSE_STORE_ACCESS ||
+                    report.detail == CAUSE_LOAD_PAGE || report.detail == CAUSE_STORE_PAGE;
   if (stack_pointer < guard + tq_config.guard_bytes ||
       (bad_access && report.address - guard < tq_config.guard_bytes)) {
     report.fault = TQ_FAULT_STACK_OVERFLOW;

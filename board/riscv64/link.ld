@@ -1,4 +1,4 @@
-/* The build puts RAM_BASE and IMAGE_BYTES, from board.toml, in front of this script. */
+/* The build puts IMAGE_BASE and IMAGE_BYTES, from board.toml, in front of this script. */
 OUTPUT_ARCH(riscv)
 ENTRY(_start)
 
@@ -9,7 +9,7 @@ PHDRS {
 
 /* There is no __global_pointer$, so nothing is addressed through gp: kernels compute with it. */
 SECTIONS {
-  . = RAM_BASE;
+  . = IMAGE_BASE;
   .text : { KEEP(*(.text.start)) *(.text .text.*) } :code
   .rodata : { *(.rodata .rodata.* .srodata .srodata.*) } :code
 
@@ -26,5 +26,5 @@ SECTIONS {
   /DISCARD/ : { *(.eh_frame .eh_frame_hdr .note .note.* .comment) }
 }
 
-ASSERT(_start == RAM_BASE, "the reset ROM jumps to the start of RAM, so _start must lie there")
-ASSERT(bss_end <= RAM_BASE + IMAGE_BYTES, "the image is larger than image_bytes in board.toml")
+ASSERT(_start == IMAGE_BASE, "harts enter at the start of the image, so _start must lie there")
+ASSERT(bss_end <= IMAGE_BASE + IMAGE_BYTES, "the image is larger than image_bytes in board.toml")

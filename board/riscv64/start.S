@@ -1,11 +1,42 @@
 #include "board.h"
 #include "riscv64.h"
+#include "tq_privilege.h"
 
-/* Every hart jumps here from the reset ROM, in machine mode, with the device tree in a1. */
+#ifdef BOARD_SBI
+  .data
+  .balign 4
+harts_entered:
+  .word 0
+#endif
+
   .section .text.start, "ax"
   .globl _start
 _start:
+#ifdef BOARD_SBI
+/* The firmware sends any one hart here, with its id in a0. That one asks for all that the image was
+ * built for, which come here too. Asking for itself, or for one that is missing, merely fails. */
+  lla t0, harts_entered
+  li t1, 1
+  amoadd.w t1, t1, (t0)
+  bnez t1, 2f
+  mv s0, a0
+  lla t0, tq_config
+  ld s1, CONFIG_HARTS(t0)
+1:
+  addi a0, s1, BOARD_FIRST_HART - 1
+  lla a1, _start
+  li a6, 0 /* hart_start */
+  li a7, 0x48534D /* of the HSM extension */
+  ecall
+  addi s1, s1, -1
+  bnez s1, 1b
+  mv a0, s0
+2:
+  csrci sstatus, INTERRUPTS_ON
+#else
+/* Every hart jumps here from the reset ROM, in machine mode, with the device tree in a1. */
   csrr a0, mhartid
+#endif
   addi a0, a0, -BOARD_FIRST_HART
   lla t0, tq_config
   ld t1, CONFIG_HARTS(t0)
@@ -16,15 +47,17 @@ _start:
   addi t3, a0, 1
   mul t1, t1, t3
   lla sp, _start
+  li t0, BOARD_FIRMWARE_BYTES
+  sub sp, sp, t0
   add sp, sp, t2
   add sp, sp, t1
-  csrw mscratch, sp
+  csrw IN_MODE(scratch), sp
   addi sp, sp, -TRAP_STACK_BYTES
 
   lla t0, trap
-  csrw mtvec, t0
+  csrw IN_MODE(tvec), t0
   li t0, MSTATUS_FLOAT_ON | MSTATUS_VECTOR_ON
-  csrs mstatus, t0
+  csrs IN_MODE(status), t0
   csrw fcsr, zero
   tail start_hart
 
@@ -32,7 +65,7 @@ _start:
  * instruction. Kernels use gp and tp as they like, and sp may be the very fault. */
   .balign 4
 trap:
-  csrrw sp, mscratch, sp
+  csrrw sp, IN_MODE(scratch), sp
 #ifdef BOARD_EMULATES_INSTRUCTIONS
 #define ALL_BUT_ZERO_AND_SP 1, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, \
                             21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
@@ -40,13 +73,13 @@ trap:
   .irp n, 0, ALL_BUT_ZERO_AND_SP
   sd x\n, \n * 8(sp)
   .endr
-  csrr t0, mscratch
+  csrr t0, IN_MODE(scratch)
   sd t0, 2 * 8(sp)
-  csrr t0, mcause
+  csrr t0, IN_MODE(cause)
   addi t0, t0, -2 /* an illegal instruction */
   bnez t0, 1f
 
-  csrr s0, mepc /* mtval need not hold the instruction, which may be aligned to only two bytes */
+  csrr s0, IN_MODE(epc) /* tval need not hold the instruction, which may be aligned to only two bytes */
   lhu a0, 0(s0)
   lh t0, 2(s0)
   slli t0, t0, 16
@@ -56,21 +89,21 @@ trap:
   beqz a0, 1f
 
   addi s0, s0, 4
-  csrw mepc, s0
+  csrw IN_MODE(epc), s0
   .irp n, ALL_BUT_ZERO_AND_SP
   ld x\n, \n * 8(sp)
   .endr
   addi sp, sp, 32 * 8
-  csrrw sp, mscratch, sp
-  mret
+  csrrw sp, IN_MODE(scratch), sp
+  IN_MODE(ret)
 1:
   addi sp, sp, 32 * 8
 #endif
-  csrrw a0, mscratch, sp
+  csrrw a0, IN_MODE(scratch), sp
   tail report_trap
 
   .globl tq_board_park
 tq_board_park:
-  csrw mie, zero
+  csrw IN_MODE(ie), zero
   wfi
   j tq_board_park

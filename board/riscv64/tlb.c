@@ -3,6 +3,7 @@
  * the TLB spans the weights, and reading them again costs no miss. */
 #include "riscv64.h"
 #include "tq_board.h"
+#include "tq_privilege.h"
 #include "tq_runtime.h"
 
 #define PAGE_BYTES 4096
@@ -10,8 +11,9 @@
 #define MOST_ENTRIES_OF_ALL_HARTS (1u << 22) /* each costs the host about 60 bytes */
 
 void grow_emulator_tlb(void) {
-  const volatile uint8_t *ram = tq_board_ram();
-  uint64_t pages = (tq_config.weights.offset + tq_config.weights.size) / PAGE_BYTES;
+  const volatile uint8_t *ram = tq_board_ram() + BOARD_FIRMWARE_BYTES;
+  uint64_t end = tq_config.weights.offset + tq_config.weights.size;
+  uint64_t pages = (end - BOARD_FIRMWARE_BYTES) / PAGE_BYTES;
   for (uint64_t entries = FIRST_ENTRIES;
        entries <= pages && 2 * entries * tq_config.harts <= MOST_ENTRIES_OF_ALL_HARTS;
        entries *= 2) {

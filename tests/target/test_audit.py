@@ -137,12 +137,12 @@ def test_a_flag_of_cc_that_adds_an_extension_fails_the_compile(tmp_path):
 
 
 def test_a_boards_own_code_is_refused_or_in_version_1_warned_of(tmp_path):
-    board = changed_board(tmp_path, "format_version = 1", "format_version = 1")
-    devices, opening = board / "devices.c", "void uart_start(void) {"
+    board = changed_board(tmp_path, "format_version = 2", "format_version = 1")
+    devices, opening = board / "devices.c", "void tq_board_power_off(int status) {"
     # With x0 as its result, this is harmless where the CPU has it.
     word = f'{opening} __asm__ volatile(".word {CLZ & ~0xF80}");'
     devices.write_text(devices.read_text().replace(opening, word))
-    message = "the function uart_start (board/devices.c) uses clz"
+    message = "the function tq_board_power_off (board/devices.c) uses clz"
     notes = Notes()
     with Guest(hand_model.build(tmp_path / "old", board, progress=notes), timeout=60) as guest:
         hand_model.check_affine(guest)

@@ -214,7 +214,7 @@ def test_new_board_never_overwrites(cli, tmp_path):
 
 
 def test_only_a_version_1_board_may_keep_other_things_in_tiles(tmp_path):
-    board = shutil.copytree(resources.folder("board") / "qemu_virt", tmp_path / "board")
+    board = shutil.copytree(resources.folder("board") / "sifive_u", tmp_path / "board")
     (board / "tiles").mkdir()
     (board / "tiles" / "mosaic.c").write_text("not C")
     assert "tiles/mosaic.c" not in load_board(str(board)).files()

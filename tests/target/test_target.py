@@ -82,7 +82,7 @@ def test_usable_memory_follows_the_cgroup_limit(tmp_path, monkeypatch):
 
 
 def test_an_unknown_target_lists_the_boards():
-    with pytest.raises(InputError, match="host, qemu-virt, sifive-u, or a folder"):
+    with pytest.raises(InputError, match="host, qemu-virt, qemu-virt-sbi, sifive-u, spike, or"):
         load_board("qemu")
 
 
@@ -94,8 +94,15 @@ def test_an_unknown_target_lists_the_boards():
         ("0x8000_0000", '"low"', r"Expected `int`, got `str` - at `\$\.ram\.base`"),
         ("0x8000_0000", "-4096", r">= 0 - at `\$\.ram\.base`"),
         ("0x8000_0000", "0x8000_0001", "multiple of 4096"),
-        ("format_version = 1", "format_version = 3", "format_version must be 1 or 2"),
+        ("format_version = 2", "format_version = 3", "format_version must be 1 or 2"),
         ("[ram]", "[ram", "line 8"),
+        ("width = 1", "width = 32", "uart.width is in bytes"),
+        ("width = 1", "width = 4", "multiples of uart.width"),
+        ("stride = 1", "stride = 0", "multiples of uart.width"),
+        ("divisor = 1", "divisor = 0", "uart.divisor must be from 1"),
+        ("[ram]", "paging = true\n[ram]", 'paging needs boot = "sbi"'),
+        ("[ram]", 'paging = true\nboot = "sbi"\n[ram]', "must lie below 0x4000000000"),
+        ("[ram]", "clock_hz = 0\n[ram]", "clock_hz must be a finite number above 0"),
         pytest.param('"virt"', "[" * 5000 + "]" * 5000, "nested more than 16 deep", id="lists"),
         pytest.param('"virt"', "{a=" * 5000 + "1" + "}" * 5000, "nested more", id="tables"),
         pytest.param("machine", "'#'." * 2000 + "a", "nested more than 16 deep", id="keys"),
@@ -136,6 +143,6 @@ def test_a_changed_board_is_not_taken_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.undo()
     images.append((hand_model.build(tmp_path / "package", board).path / "model.elf").read_bytes())
     header = board / "board.h"
-    header.write_text(header.read_text().replace("0x10000000", "0x10001000"))
+    header.write_text(header.read_text().replace("0x00100000", "0x00101000"))
     images.append((hand_model.build(tmp_path / "package", board).path / "model.elf").read_bytes())
     assert images[0] == images[1] != images[2]

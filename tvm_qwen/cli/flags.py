@@ -28,7 +28,11 @@ _EXTENT = re.compile(r"\s*[0-9]{1,18}\s*")
 def add_compile_flags(parser: ArgumentParser) -> None:
     """Adds the fields of `CompileFlags`, which `compile_flags` collects."""
     add = parser.add_argument_group("compiling").add_argument
-    add("--target", metavar="BOARD", help="qemu-virt (default), sifive-u, host, or a board folder")
+    add(
+        "--target",
+        metavar="BOARD",
+        help="qemu-virt (default), qemu-virt-sbi, sifive-u, spike, host, or a board folder",
+    )
     add("--harts", type=_harts, metavar="N|auto", help="1 to 16 (default: the usable cores)")
     add("--numerics", choices=list(FORMATS), help="how MatMul is computed (default: fixed)")
     add("--matmul-tile", type=_tile, metavar="MxN", help="overrides the records, such as 2x4")

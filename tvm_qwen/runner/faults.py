@@ -41,6 +41,14 @@ _TRAP_CAUSES = (
     "load access fault",
     "misaligned store",
     "store access fault",
+    "call from user mode",
+    "call from supervisor mode",
+    "cause 10",
+    "call from machine mode",
+    "instruction page fault",
+    "load page fault",
+    "cause 14",
+    "store page fault",
 )
 _REFUSALS = {
     1: "it arrived as a corrupt frame",

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import tomllib
@@ -17,13 +18,16 @@ from tvm_qwen.system.schema import Natural, Table, decode, require
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.target.board_tile import BoardTile, tiles_among
 
-# Version 2 gave the folder tiles/ its meaning, and holds the board's own code to its features.
+# Version 2 gave the folder tiles/ its meaning, holds the board's own code to its features, and
+# added keys, all of them optional.
 FORMAT_VERSION = 2
 MAX_HARTS = 16
 PAGE_BYTES = 4096
 # The lengths of vector register, in bits, that kernels can be compiled for.
 VLENS = (128, 256, 512, 1024)
+CHIP_FIGURES = ("clock_hz", "macs_per_cycle", "memory_bytes_per_second")
 
+_SV39_BYTES = 2**38
 _MAX_TOML_BYTES = 2**20
 _MAX_TOML_DEPTH = 16
 _STRING_OR_COMMENT = re.compile(
@@ -52,21 +56,52 @@ class Ram(Table, frozen=True):
 
     base: Natural
     max_bytes: Natural
-    # Kept for the image, at the base.
+    # Kept for the image, at the base or after the firmware.
     image_bytes: Natural = 0
     # Kept free at the end of RAM, whose size is a multiple of this.
     tail_bytes: Natural = 0
     holes: tuple[Region, ...] = ()
+    # The firmware's own, at the base.
+    firmware_bytes: Natural = 0
 
     def __post_init__(self) -> None:
-        for name in ("base", "max_bytes", "image_bytes", "tail_bytes"):
+        for name in ("base", "max_bytes", "image_bytes", "tail_bytes", "firmware_bytes"):
             require(getattr(self, name) % PAGE_BYTES == 0, f"ram.{name} must be a multiple of 4096")
         for hole in self.holes:
             require(hole.address >= self.image.end, "a hole lies in the image")
 
     @property
     def image(self) -> Region:
-        return Region(self.base, self.image_bytes)
+        return Region(self.base + self.firmware_bytes, self.image_bytes)
+
+
+class UartInterrupt(Table, frozen=True):
+    """How a received byte wakes the lead hart."""
+
+    plic: Natural
+    source: Natural
+    # The lead's, in the mode that the image runs in.
+    context: Natural
+
+
+class Uart(Table, frozen=True):
+    """A 16550. Sizes are in bytes."""
+
+    address: Natural
+    stride: Natural = 1
+    width: Natural = 1
+    # None leaves the rate and the format as the firmware set them.
+    divisor: Natural | None = None
+    # None is polled.
+    interrupt: UartInterrupt | None = None
+
+    def __post_init__(self) -> None:
+        require(self.width in (1, 2, 4), "uart.width is in bytes, and must be 1, 2 or 4")
+        is_aligned = self.stride and not (self.stride % self.width or self.address % self.width)
+        require(is_aligned, "uart.address and uart.stride must be multiples of uart.width")
+        require(
+            self.divisor is None or 0 < self.divisor < 2**16, "uart.divisor must be from 1 to 65535"
+        )
 
 
 class Qemu(Table, frozen=True):
@@ -94,6 +129,18 @@ class BoardSpec(Table, frozen=True):
     first_hart: Natural = 0
     qemu: Qemu | None = None
     vlen: int | None = None
+    # From reset in machine mode, or as a supervisor-mode payload of firmware.
+    boot: Literal["reset", "sbi"] = "reset"
+    # Whether a payload guards its stacks with Sv39.
+    paging: bool = False
+    # None leaves the serial line to the board's own C.
+    uart: Uart | None = None
+    # The line holds one byte and has no flow control, so the guest acknowledges each.
+    paced_input: bool = False
+    # For estimates alone.
+    clock_hz: float | None = None
+    macs_per_cycle: float | None = None
+    memory_bytes_per_second: float | None = None
 
     def __post_init__(self) -> None:
         require(re.fullmatch(r"[\w.-]+", self.name), "name must be letters, digits, '.' and '-'")
@@ -104,6 +151,21 @@ class BoardSpec(Table, frozen=True):
         check_features(self.features)
         check_vlen(self.vlen)
         require(self.isa != "host" or self.vlen is None, "vlen is for RISC-V boards")
+        has_devices = self.uart or self.boot == "sbi" or self.ram.firmware_bytes
+        require(self.isa != "host" or not has_devices, "uart and firmware are for RISC-V boards")
+        require(self.boot == "sbi" or not self.paging, 'paging needs boot = "sbi"')
+        if self.paging:
+            ends = (self.ram.base + self.ram.max_bytes, self.uart.address if self.uart else 0)
+            require(
+                max(ends) <= _SV39_BYTES,
+                f"with paging, RAM and the UART must lie below {_SV39_BYTES:#x}",
+            )
+        for name in CHIP_FIGURES:
+            check_figure(name, getattr(self, name))
+
+
+def check_figure(name: str, value: float | None) -> None:
+    require(value is None or 0 < value < math.inf, f"{name} must be a finite number above 0")
 
 
 def check_vlen(vlen: int | None) -> None:
@@ -147,8 +209,15 @@ class Board:
         return harts
 
     def files(self) -> dict[str, Path]:
-        """The board's sources by name: those common to its ISA, unless it has its own."""
-        common = _sources(resources.folder("board") / self.isa) if self.isa != "host" else []
+        """The board's sources by name: the common ones that it calls for, unless it has its own."""
+        spec = self.spec
+        parts = {
+            "riscv64": spec.isa == "riscv64",
+            "sbi": spec.boot == "sbi",
+            "uart16550": spec.uart,
+        }
+        folders = [resources.folder("board") / name for name, wanted in parts.items() if wanted]
+        common = [path for folder in folders for path in _sources(folder)]
         return {path.name: path for path in common} | self.own_files()
 
     def own_files(self) -> dict[str, Path]:

@@ -74,7 +74,10 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
         if family == "zig":
             return [*flags, "-pthread", f"-mcpu={cpu.model or 'baseline'}"]
         return [*flags, "-pthread", *([f"-march={cpu.model}"] if cpu.model else [])]
-    flags += [*_BARE_METAL, f"-DBOARD_FIRST_HART={board.first_hart}"]
+    flags += [
+        *_BARE_METAL,
+        *(f"-DBOARD_{k}={v if v < 4096 else hex(v)}" for k, v in _macros(board).items()),
+    ]
     # A large frame touches each page on its way down, so that it cannot step over the guard.
     # clang's driver passes this on only for Linux, though its back end can do it anywhere.
     flags += [*([] if family == "gcc" else ["-Xclang"]), "-fstack-clash-protection"]
@@ -92,6 +95,29 @@ def compile_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:
     named = sorted((f for f in cpu.features if len(f) > 1), key=lambda f: (f[:2] != "zi", f))
     march = "-march=" + "_".join([f"rv64i{letters}", *named])
     return [*(["--target=riscv64-unknown-elf"] if family == "clang" else []), march, *flags]
+
+
+def _macros(board: BoardSpec) -> dict[str, int]:
+    """What the board's C knows of board.toml."""
+    macros = {"FIRST_HART": board.first_hart}
+    optional = {
+        "SBI": board.boot == "sbi",
+        "PAGING": board.paging,
+        "FIRMWARE_BYTES": board.ram.firmware_bytes,
+        "UART_DIVISOR": board.uart and board.uart.divisor,
+    }
+    macros |= {
+        name: int(value) for name, value in optional.items() if isinstance(value, int) and value
+    }
+    if uart := board.uart:
+        macros |= {"UART": uart.address, "UART_STRIDE": uart.stride, "UART_WIDTH": uart.width}
+        if line := uart.interrupt:
+            macros |= {
+                "PLIC": line.plic,
+                "UART_INTERRUPT": line.source,
+                "LEAD_PLIC_CONTEXT": line.context,
+            }
+    return macros
 
 
 def link_flags(family: Family, board: BoardSpec, cpu: Cpu) -> list[str]:

@@ -48,7 +48,12 @@ def runtime_tree(board: Board) -> Tree:
     tree = {name: path.read_bytes() for name, path in paths.items()}
     if "board/link.ld" in tree:
         ram = board.spec.ram
-        symbols = f"RAM_BASE = {ram.base:#x};\nIMAGE_BYTES = {ram.image_bytes:#x};\n\n"
+        values = {
+            "RAM_BASE": ram.base,
+            "IMAGE_BASE": ram.image.address,
+            "IMAGE_BYTES": ram.image_bytes,
+        }
+        symbols = "".join(f"{name} = {value:#x};\n" for name, value in values.items()) + "\n"
         tree["board/link.ld"] = (symbols + decode_text(tree["board/link.ld"])).encode()
     return tree
 

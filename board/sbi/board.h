@@ -1,0 +1,1 @@
+/* Under SBI, board.toml says all that there is to say of a board. */
