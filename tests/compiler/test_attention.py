@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tvm import s_tir
 
+import tvm_qwen
 from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.ir.function import Origin
 from tvm_qwen.compiler.ir.graph import Graph
@@ -139,3 +140,10 @@ def test_the_stack_under_a_window_does_not_grow_with_the_context():
         ).program.kernel_stack_bytes
 
     assert stack(34, 16) == stack(34, 1024) < stack(0, 16)
+
+
+def test_a_boards_tile_that_divides_nothing_changes_no_bit(scalar, tmp_path):
+    board = tvm_qwen.new_board(tmp_path / "board", tiles=["fixed:2x5"])
+    package, expected = built(tmp_path, ["window"], target=str(board.path)), results(scalar)
+    assert results(package)["window"].tobytes() == expected["window"].tobytes()
+    assert "_2x5_of_35(" in (package.path / "src" / "kernels.c").read_text()
