@@ -17,8 +17,23 @@ from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from vectors import vectors
 
-DEFAULT = (startup, tiles, forward, harts, baseline, decode, int8, batch, large, vectors)
-DEFAULT += (attention, tuning, trials, searching, shipped)
+DEFAULT = (
+    startup,
+    tiles,
+    forward,
+    harts,
+    baseline,
+    decode,
+    int8,
+    batch,
+    large,
+    vectors,
+    attention,
+    tuning,
+    trials,
+    searching,
+    shipped,
+)
 SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
 
 

@@ -89,7 +89,7 @@ def searching(h: Harness) -> None:
     setup = TrialSetup(CompileOptions(harts=1), "instructions")
     target = setup.options.resolve_target()
     designs, default = task.designs(Recorded(target), ()), task.slice(target, "instructions")
-    everything, ratios = designs.everything(), {}
+    everything, ratios = designs.everything(), dict[Trace, float]()
     with Console() as console:
         for first in range(0, len(everything), _CANDIDATES_AN_IMAGE):
             console.advance("Counting", first, len(everything))

@@ -126,7 +126,7 @@ class MatmulSpace:
         enough = min(_ENOUGH_TASKS, self._task_count(self._default))
         for block in ("column_block", "row_block"):
             while (size := getattr(plan, block)) > 1 and self._task_count(plan) < enough:
-                plan = plan._replace(**{block: 1 << (size - 1).bit_length() - 1})  # type: ignore[arg-type]
+                plan = plan._replace(**{block: 1 << (size - 1).bit_length() - 1})
         # Where a block is one tile thick, both orders are the same loop.
         if 1 in (plan.row_block, plan.column_block) and not plan.depth_block:
             plan = plan._replace(rows_first=True)

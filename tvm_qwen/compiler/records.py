@@ -115,7 +115,7 @@ class _Head(msgspec.Struct):
     error: str | None = None
 
 
-class _Target(Table):
+class _Target(Table, frozen=True):
     isa: str
     features: tuple[str, ...]
     vlen: Annotated[int, msgspec.Meta(gt=0, le=1 << 16)] | None
@@ -133,7 +133,7 @@ class _Version2(msgspec.Struct):
     ratio: _Cost | None = None
 
 
-class _Plan1(Table):
+class _Plan1(Table, frozen=True):
     tile_rows: int
     tile_columns: Annotated[int, msgspec.Meta(ge=1)]
     panel: int
@@ -143,7 +143,7 @@ class _Plan1(Table):
     winograd: bool
 
 
-class _RowPlan1(Table):
+class _RowPlan1(Table, frozen=True):
     rows_per_task: int
 
 

@@ -83,7 +83,7 @@ class Designs:
             return None
         wanted = self._traces[rule].deciding(candidate.decisions).decisions.values()
         values = iter([rule, *wanted])
-        steps, picks = [], {}
+        steps, picks = [], dict[Any, Any]()
         for step in self.schedules[rule].trace.insts:
             steps.append(step)
             if step.kind.name == "SamplePerfectTile":
