@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
+from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
 from tvm_qwen.package.signature import Signature, signature
@@ -20,7 +21,12 @@ from tvm_qwen.package.tiles import TileUse, tiles_by_kernel
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.schema import SchemaError
+from tvm_qwen.target.chip import Chip
 from tvm_qwen.target.memory_map import MemoryMap
+
+if TYPE_CHECKING:
+    from tvm_qwen.compiler.pipeline import Blueprint
+    from tvm_qwen.measure.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Inspection:
     memory_map: MemoryMap
     # The bits in a vector register, or None for scalar kernels.
     vlen: int | None = None
+    # Only when asked for.
+    estimate: "Estimate | None" = None
 
     @property
     def signature(self) -> Signature:
@@ -86,17 +94,32 @@ class Inspection:
             "memory_map": msgspec.to_builtins(memory_map.regions),
             "kernels": json.loads(msgspec.json.encode(self.kernels)),
             "tools": self.package and self.package.metadata.tools,
+            **({"estimate": self.estimate.to_json()} if self.estimate else {}),
         }
 
 
 def inspect(
-    source: PackageOrModel, *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
+    source: PackageOrModel,
+    *,
+    estimate: bool = False,
+    clock_hz: float | None = None,
+    macs_per_cycle: float | None = None,
+    memory_bytes_per_second: float | None = None,
+    prompt_tokens: int | None = None,
+    progress: Progress = SILENT,
+    **flags: Unpack[CompileFlags],
 ) -> Inspection:
-    """Checks and describes a package, or plans a model's without building it."""
+    """Checks and describes a package, or plans a model's without building it.
+
+    Any of the chip's figures, or `prompt_tokens`, implies `estimate`.
+    """
+    chip = Chip(clock_hz, macs_per_cycle, memory_bytes_per_second)
+    estimate = estimate or chip != Chip() or prompt_tokens is not None
     if isinstance(source, Package) or is_package(source):
         package = package_for(source, progress, **flags)
         described = package.options, package.extras, package.program, package.memory_map
-        return Inspection(package, package.board.name, *described, package.vlen)
+        found = Inspection(package, package.board.name, *described, package.vlen)
+        return _with_estimate(found, package, chip, prompt_tokens) if estimate else found
 
     options, path = CompileOptions(**flags), resolve(os.fspath(source), progress)
 
@@ -106,7 +129,7 @@ def inspect(
     extensions = Extensions.of(options.plugins)
     plan = design(read(path, options, extensions, progress), options, extensions.rules, progress)
     chosen = options.to_json() | {"harts": plan.memory_map.harts}
-    return Inspection(
+    found = Inspection(
         None,
         plan.target.board.name,
         chosen,
@@ -115,3 +138,22 @@ def inspect(
         plan.memory_map,
         plan.target.vlen,
     )
+    return _with_estimate(found, plan, chip, prompt_tokens) if estimate else found
+
+
+def _with_estimate(
+    found: Inspection, source: "Package | Blueprint", chip: Chip, prompt_tokens: int | None
+) -> Inspection:
+    from tvm_qwen.compiler.codegen.definitions import Definitions
+    from tvm_qwen.measure.estimate import estimate_of
+
+    facts = found.extras.get("language_model")
+    if isinstance(source, Package):
+        board, definitions = source.board, Definitions.needed_by("--estimate", source)
+        if facts is not None:
+            LanguageModel.of(source)  # refuses damaged facts
+    else:
+        board = source.target.board.spec
+        definitions = Definitions.planned(source.calls, found.memory_map.weight_offsets)
+    estimate = estimate_of(found.program, definitions, facts, chip.on(board), prompt_tokens)
+    return dataclasses.replace(found, estimate=estimate)

@@ -15,11 +15,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--kernels", action="store_true", help="list the kernels and their tiles, heaviest first"
     )
+    add = parser.add_argument_group("what a chip could do").add_argument
+    add("--estimate", action="store_true", help="count the work in a prefill and a decoded token")
+    add("--clock-hz", type=float, metavar="X", help="such as 1.6e9 (default: from board.toml)")
+    add("--macs-per-cycle", type=float, metavar="X", help="of all harts together (likewise)")
+    add("--memory-bytes-per-second", type=float, metavar="X", help="from RAM (likewise)")
+    add("--prompt-tokens", type=int, metavar="N", help="in the prefill (default: one chunk)")
     flags.add_compile_flags(parser)
 
 
 def execute(args: Namespace, console: Console) -> int:
-    found = tvm_qwen.inspect(args.source, progress=console, **flags.compile_flags(args))
+    found = tvm_qwen.inspect(
+        args.source,
+        estimate=args.estimate,
+        clock_hz=args.clock_hz,
+        macs_per_cycle=args.macs_per_cycle,
+        memory_bytes_per_second=args.memory_bytes_per_second,
+        prompt_tokens=args.prompt_tokens,
+        progress=console,
+        **flags.compile_flags(args),
+    )
     if args.json:
         console.json(found.to_json())
         return 0
@@ -38,7 +53,39 @@ def execute(args: Namespace, console: Console) -> int:
     for header, rows in _tables(found, kernels=args.kernels).items():
         console.print()
         console.table(rows, header)
+    if found.estimate:
+        _print_estimate(found, console)
     return 0
+
+
+def _print_estimate(found: Inspection, console: Console) -> None:
+    assert found.estimate
+    phases = {"prefill": found.estimate.prefill, "decode": found.estimate.decode}
+    limits = found.estimate.decode.limits
+    header = ["estimate", "tokens", "multiply-accumulates", "bytes read", "of the cache"]
+    header += [*(f"tokens/s by {name}" for name in limits), *(["bound"] if limits else [])]
+    rows = [
+        (
+            name,
+            *(f"{n:,}" for n in (phase.tokens, phase.work.macs, phase.work.bytes)),
+            f"{phase.work.cache_bytes:,}",
+            *(f"{rate:,.1f}" if rate >= 10 else f"{rate:.3g}" for rate in phase.limits.values()),
+            *([phase.bound] if phase.bound else []),
+        )
+        for name, phase in phases.items()
+    ]
+    console.print()
+    console.table(rows, tuple(header))
+    console.print()
+    if "language_model" not in found.extras:
+        console.print("A graph keeps no cache, so each decoded token costs a whole pass.")
+    if limits:
+        console.print("Each rate is an upper bound: a model of the chip, and no measurement.")
+    if len(limits) < 2:
+        console.print(
+            "For an upper bound on tokens a second by both compute and memory, give --clock-hz, "
+            "--macs-per-cycle and --memory-bytes-per-second, or put them in board.toml."
+        )
 
 
 def _tables(found: Inspection, *, kernels: bool) -> dict[tuple[str, ...], list[tuple[str, ...]]]:

@@ -1,6 +1,6 @@
 """A package's kernels.json: what each kernel computes, and where each call's tensors lie.
 
-`validate --per-layer` reads it to judge every kernel on its own inputs. Nothing else needs it.
+`validate --per-layer`, `inspect --estimate` and `export --kernel` read it. A run does not.
 """
 
 import json
@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from tvm import ir
 from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
+from tvm_qwen.compiler.ir.function import Node, Var
+from tvm_qwen.compiler.ir.operator import Kind
 from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.package import Package
@@ -44,20 +47,47 @@ class Definitions:
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             raise InputError(f"{package.path / DEFINITIONS} is damaged; compile again") from None
 
+    @classmethod
+    def needed_by(cls, flag: str, package: Package) -> Self:
+        if definitions := cls.of(package):
+            return definitions
+        raise InputError(
+            f"{flag} needs the definitions of the kernels, which {package.path} lacks since an "
+            "earlier release wrote it; compile the model again"
+        )
 
-def encode_definitions(calls: CallList, weight_offsets: Sequence[int]) -> bytes:
-    def place(tensor: Tensor) -> Place:
-        is_weight = tensor.arena == "weights"
-        return tensor.arena, weight_offsets[tensor.offset] if is_weight else tensor.offset
+    @classmethod
+    def planned(cls, calls: CallList, weight_offsets: Sequence[int]) -> Self:
+        def place(tensor: Tensor) -> Place:
+            is_weight = tensor.arena == "weights"
+            return tensor.arena, weight_offsets[tensor.offset] if is_weight else tensor.offset
 
-    functions = [kernel.definition for kernel in calls.kernels]
-    document = {
-        "format_version": _FORMAT_VERSION,
-        "kernels": [kernel.name for kernel in calls.kernels],
-        "places": {
+        places = {
             entry: [list(map(place, tensors)) for tensors in each]
             for entry, each in calls.arguments.items()
-        },
-        "relax": json.loads(to_json_graph_str(functions)),
+        }
+        return cls({kernel.name: kernel.definition for kernel in calls.kernels}, places)
+
+
+def encode_definitions(calls: CallList, weight_offsets: Sequence[int]) -> bytes:
+    definitions = Definitions.planned(calls, weight_offsets)
+    document = {
+        "format_version": _FORMAT_VERSION,
+        "kernels": list(definitions.functions),
+        "places": definitions.places,
+        "relax": json.loads(to_json_graph_str(list(definitions.functions.values()))),
     }
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def steps_of(function: Expr) -> dict[Var, Node]:
+    """The calls in a kernel's definition, in order."""
+    bindings = (binding for block in function.body.blocks for binding in block.bindings)
+    return {each.var: Node.of(each.value) for each in bindings if isinstance(each.value, ir.Call)}
+
+
+def source_of(var: Var, steps: Mapping[Var, Node]) -> Var:
+    """What `var` is a view of, or else itself."""
+    while var in steps and steps[var].operator.kind is Kind.VIEW:
+        (var,) = steps[var].arguments
+    return var
