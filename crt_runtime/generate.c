@@ -1,0 +1,52 @@
+#include "tq_generate.h"
+
+#include <stddef.h>
+
+#include "tq_board.h"
+#include "tq_runtime.h"
+
+uint32_t *tq_tensor(uint64_t offset) { return (uint32_t *)(tq_arenas.io + offset); }
+
+static void run(const struct tq_batch *batch, struct tq_entry_pair pair, uint32_t rows) {
+  tq_run_entry(rows == 1 ? pair.one : pair.many, rows, batch->after_call);
+}
+
+/* Draws a token for the `index`th pick, and makes it the next step's row of that index. Picks
+ * ascend, so no row is overwritten before it is read. */
+static uint32_t advance(const struct tq_batch *batch, uint32_t index) {
+  const struct tq_decoder *decoder = batch->decoder;
+  uint32_t row = tq_tensor(decoder->picks)[index], vocab_size = decoder->vocab_size;
+  uint32_t position = tq_tensor(decoder->positions)[row] + 1;
+  float *logits = (float *)tq_tensor(decoder->logits) + (size_t)index * vocab_size;
+
+  float penalty = batch->sampling.repetition_penalty;
+  uint64_t *seen = penalty == 1 ? NULL : batch->seen + (size_t)index * TQ_SEEN_WORDS(vocab_size);
+  if (seen) tq_penalize(logits, vocab_size, seen, penalty);
+  uint64_t random = tq_random(batch->seeds[index], position);
+  uint32_t token = tq_sample(logits, vocab_size, &batch->sampling, random);
+  if (seen) seen[token / 64] |= 1ull << token % 64;
+
+  tq_tensor(decoder->token_ids)[index] = token;
+  tq_tensor(decoder->positions)[index] = position;
+  tq_tensor(decoder->sequences)[index] = tq_tensor(decoder->sequences)[row];
+  tq_tensor(decoder->picks)[index] = index;
+  return token;
+}
+
+/* Returns whether another step may follow. */
+static bool step(const struct tq_batch *batch, uint32_t rows) {
+  run(batch, batch->decoder->body, rows);
+  if (batch->pick_count) run(batch, batch->decoder->head, batch->pick_count);
+
+  bool ended = batch->pick_count == 0;
+  uint64_t start = tq_board_ticks();
+  for (uint32_t index = 0; index < batch->pick_count; index++) {
+    uint32_t token = batch->tokens[index] = advance(batch, index);
+    for (uint32_t i = 0; i < batch->end_id_count; i++) ended |= token == batch->end_ids[i];
+  }
+  return batch->on_tokens(batch, tq_board_ticks() - start) && !ended;
+}
+
+void tq_generate_batch(const struct tq_batch *batch, uint32_t rows, uint64_t steps) {
+  for (uint64_t done = 1; step(batch, rows) && done < steps; done++) rows = batch->pick_count;
+}
