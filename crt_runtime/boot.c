@@ -1,6 +1,9 @@
 /* From the board's start-up code to the application: check the machine, then find the arenas. */
+#include <stddef.h>
+
 #include "tq_board.h"
 #include "tq_parallel.h"
+#include "tq_ram.h"
 #include "tq_runtime.h"
 
 struct tq_memory tq_arenas;
@@ -24,6 +27,29 @@ static void check_bundle(const uint8_t *weights) {
   }
 }
 
+/* weights.bin has this stamp in its monitor region. Where RAM is that file, the arenas are zero
+ * and the weights whole, and to touch them all would cost seconds. A reset finds no stamp. */
+static bool take_stamp(void) {
+  static const char stamp[] = "fresh weights.bin";
+  char *found = (char *)tq_monitor()->trace;
+  bool is_stamped = true;
+  for (size_t i = 0; i < sizeof stamp - 1; i++) {
+    is_stamped &= found[i] == stamp[i];
+    found[i] = 0;
+  }
+  return is_stamped;
+}
+
+__attribute__((weak)) void tq_prepare_ram(void) {
+  tq_clear_arenas(NULL);
+  for (uint64_t index = 0; index < tq_chunk_count(); index++) {
+    if (tq_chunk_is_sound(index)) continue;
+    int64_t offset = (int64_t)tq_chunk(index).offset;
+    tq_explain("the weights in RAM are missing or wrong");
+    tq_raise((struct tq_fault_report){.fault = TQ_FAULT_WEIGHTS, .detail = offset});
+  }
+}
+
 void tq_start_vectors(uint32_t hart) {
 #ifdef TQ_VLEN
   uint32_t bits = tq_board_start_vectors();
@@ -41,6 +67,7 @@ __attribute__((weak)) void tq_check_board_tiles(void) {}
 _Noreturn void tq_boot(uint32_t hart) {
   if (hart != 0) tq_work(hart);
 
+  tq_monitor()->entry = 0;
   tq_monitor()->call = TQ_NO_CALL;
   tq_start_vectors(hart);
   uint32_t harts = tq_board_hart_count();
@@ -58,7 +85,11 @@ _Noreturn void tq_boot(uint32_t hart) {
       .state = ram + tq_config.state.offset,
       .workspace = ram + tq_config.workspace.offset,
   };
-  check_bundle(tq_arenas.weights);
+  if (take_stamp()) {
+    check_bundle(tq_arenas.weights);
+  } else {
+    tq_prepare_ram();
+  }
   tq_check_board_tiles();
   tq_gather_harts();
   tq_board_power_off(tq_main());

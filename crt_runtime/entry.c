@@ -6,6 +6,7 @@
 #include "tq_runtime.h"
 
 static void (*observer)(uint32_t call);
+void (*tq_before_call)(void);
 
 struct tq_monitor *tq_monitor(void) {
   return (struct tq_monitor *)(tq_board_ram() + tq_config.monitor.offset);
@@ -15,6 +16,7 @@ void tq_begin_call(uint32_t index) {
   struct tq_monitor *monitor = tq_monitor();
   if (observer && monitor->call != TQ_NO_CALL) observer(monitor->call);
   monitor->call = index;
+  if (tq_before_call && index != TQ_NO_CALL) tq_before_call();
 }
 
 void tq_run_entry(uint32_t entry, int64_t rows, void (*after_call)(uint32_t call)) {

@@ -1,10 +1,15 @@
-/* Framing. The header has a check of its own, so a damaged length is never waited for. */
+/* Framing. A flag stands at each end of a frame and nowhere else, so whatever a line has lost or
+ * added, the next frame is found. */
 #include "tq_board.h"
 #include "tq_protocol.h"
 
-enum { MAGIC_0, MAGIC_1, KIND, LENGTH_LOW, LENGTH_HIGH, HEADER_CHECK, HEADER_BYTES };
+enum { FLAG = 0x7E, ESCAPE = 0x7D, ESCAPED_BIT = 0x20 };
+enum { KIND = 0, NUMBER = 1, PAYLOAD = 5, CRC_BYTES = 4 };
 
-/* zlib's CRC-32, a bit at a time: frames are short. */
+/* What consoles act on or rewrite: QEMU's Ctrl-A, Ctrl-C, LF, CR, XON and XOFF. */
+#define CONSOLE_BYTES (1u << 0x01 | 1u << 0x03 | 1u << 0x0A | 1u << 0x0D | 1u << 0x11 | 1u << 0x13)
+
+/* zlib's CRC-32, a bit at a time, which is still far quicker than a UART. */
 static uint32_t crc32(uint32_t crc, const uint8_t *bytes, uint32_t count) {
   crc = ~crc;
   for (uint32_t i = 0; i < count; i++) {
@@ -14,73 +19,51 @@ static uint32_t crc32(uint32_t crc, const uint8_t *bytes, uint32_t count) {
   return ~crc;
 }
 
-static void write_bytes(const void *bytes, uint32_t count) {
-  for (uint32_t i = 0; i < count; i++) tq_board_write_byte(((const uint8_t *)bytes)[i]);
-}
-
-static void read_bytes(void *bytes, uint32_t count) {
-  for (uint32_t i = 0; i < count; i++) ((uint8_t *)bytes)[i] = tq_board_read_byte();
-}
-
-void tq_send(uint8_t kind, const void *payload, uint16_t length) {
-  uint8_t header[HEADER_BYTES] = {'T', 'Q', kind, (uint8_t)length, (uint8_t)(length >> 8)};
-  header[HEADER_CHECK] = (uint8_t)crc32(0, header, HEADER_CHECK);
-  uint32_t crc = crc32(crc32(0, header, HEADER_BYTES), payload, length);
-  write_bytes(header, HEADER_BYTES);
-  write_bytes(payload, length);
-  write_bytes(&crc, sizeof crc);
-}
-
-void tq_refuse(enum tq_refusal reason) {
-  uint32_t payload = reason;
-  tq_send(TQ_FRAME_REFUSED, &payload, sizeof payload);
-}
-
-static uint16_t length_of(const uint8_t *header) {
-  return (uint16_t)(header[LENGTH_LOW] | header[LENGTH_HIGH] << 8);
-}
-
-static bool is_header(const uint8_t *header) {
-  return header[MAGIC_0] == 'T' && header[MAGIC_1] == 'Q' && length_of(header) <= TQ_MAX_PAYLOAD &&
-         header[HEADER_CHECK] == (uint8_t)crc32(0, header, HEADER_CHECK);
-}
-
-static void read_header(uint8_t *header) {
-  read_bytes(header, HEADER_BYTES);
-  if (!is_header(header)) tq_refuse(TQ_REFUSED_CORRUPT);
-  while (!is_header(header)) {
-    for (int i = 1; i < HEADER_BYTES; i++) header[i - 1] = header[i];
-    header[HEADER_BYTES - 1] = tq_board_read_byte();
+static void write_escaped(const void *bytes, uint32_t count) {
+  for (uint32_t i = 0; i < count; i++) {
+    uint8_t byte = ((const uint8_t *)bytes)[i];
+    if (byte == FLAG || byte == ESCAPE || (byte < 32 && CONSOLE_BYTES >> byte & 1)) {
+      tq_board_write_byte(ESCAPE);
+      byte ^= ESCAPED_BIT;
+    }
+    tq_board_write_byte(byte);
   }
 }
 
-void tq_receive(struct tq_frame *frame) {
-  for (;;) {
-    uint8_t header[HEADER_BYTES];
-    uint32_t crc;
-    read_header(header);
-    frame->kind = header[KIND];
-    frame->length = length_of(header);
-    read_bytes(frame->payload, frame->length);
-    read_bytes(&crc, sizeof crc);
-    if (crc == crc32(crc32(0, header, HEADER_BYTES), frame->payload, frame->length)) return;
-    tq_refuse(TQ_REFUSED_CORRUPT);
-  }
+void tq_write_frame(uint8_t kind, uint32_t number, const void *payload, uint16_t length) {
+  uint8_t header[PAYLOAD] = {kind};
+  __builtin_memcpy(header + NUMBER, &number, sizeof number);
+  uint32_t crc = crc32(crc32(0, header, sizeof header), payload, length);
+  tq_board_write_byte(FLAG);
+  write_escaped(header, sizeof header);
+  write_escaped(payload, length);
+  write_escaped(&crc, sizeof crc);
+  tq_board_write_byte(FLAG);
 }
 
-bool tq_unpack(const struct tq_frame *frame, void *payload, uint16_t size) {
-  if (frame->length != size) {
-    tq_refuse(TQ_REFUSED_ARGUMENTS);
-    return false;
-  }
-  __builtin_memcpy(payload, frame->payload, size);
+static bool decode(const uint8_t *bytes, uint32_t count, struct tq_frame *frame) {
+  uint32_t crc;
+  if (count < PAYLOAD + CRC_BYTES || count > PAYLOAD + TQ_MAX_PAYLOAD + CRC_BYTES) return false;
+  __builtin_memcpy(&crc, bytes + count - CRC_BYTES, sizeof crc);
+  if (crc != crc32(0, bytes, count - CRC_BYTES)) return false;
+  frame->kind = bytes[KIND];
+  frame->length = (uint16_t)(count - PAYLOAD - CRC_BYTES);
+  __builtin_memcpy(&frame->number, bytes + NUMBER, sizeof frame->number);
+  __builtin_memcpy(frame->payload, bytes + PAYLOAD, frame->length);
   return true;
 }
 
-bool tq_cancel_requested(void) {
-  if (!tq_board_byte_waiting()) return false;
-  struct tq_frame frame;
-  tq_receive(&frame);
-  if (frame.kind != TQ_FRAME_CANCEL) tq_refuse(TQ_REFUSED_KIND);
-  return frame.kind == TQ_FRAME_CANCEL;
+enum tq_parsed tq_parse(struct tq_parser *parser, uint8_t byte, struct tq_frame *frame) {
+  uint32_t count = parser->count;
+  bool was_escaped = parser->is_escaped;
+  parser->is_escaped = byte == ESCAPE;
+  if (byte == FLAG) {
+    parser->count = 0;
+    if (count == 0) return TQ_PARSED_NOTHING;
+    return decode(parser->bytes, count, frame) ? TQ_PARSED_FRAME : TQ_PARSED_DAMAGE;
+  }
+  if (byte == ESCAPE) return TQ_PARSED_NOTHING;
+  if (count < sizeof parser->bytes) parser->bytes[count] = was_escaped ? byte ^ ESCAPED_BIT : byte;
+  if (count <= sizeof parser->bytes) parser->count++; /* one past the end marks it as too long */
+  return TQ_PARSED_NOTHING;
 }

@@ -31,11 +31,8 @@ static void send_report(uint8_t kind, uint32_t call, uint64_t time) {
 }
 
 static void pause_for_host(uint32_t call, uint64_t time) {
-  struct tq_frame frame;
   send_report(TQ_FRAME_PAUSED, call, time);
-  for (tq_receive(&frame); frame.kind != TQ_FRAME_RESUME; tq_receive(&frame)) {
-    tq_refuse(TQ_REFUSED_KIND);
-  }
+  tq_serve_pause();
   run.origin = run.clock() - time;
 }
 

@@ -16,6 +16,15 @@ struct tq_region {
   uint64_t size;
 };
 
+/* How the weights are cut up to be checked and loaded, as package/chunks.py has it. */
+struct tq_chunks {
+  const struct tq_region *spans; /* the weights region, but for the board's holes and `hashes` */
+  uint64_t span_count;
+  uint64_t bytes;          /* of a chunk, unless its span ends first */
+  struct tq_region hashes; /* a u64 for each chunk */
+  uint64_t hash_of_hashes;
+};
+
 /* What one image was built for. The compiler writes it to src/tq_config.c. */
 struct tq_config {
   uint64_t harts;
@@ -24,6 +33,8 @@ struct tq_config {
   uint64_t guard_bytes;
   struct tq_region monitor, weights, io, state, workspace;
   uint8_t bundle_id[TQ_BUNDLE_ID_BYTES];
+  uint8_t image_id[16];
+  struct tq_chunks chunks;
 };
 extern const struct tq_config tq_config;
 
@@ -33,6 +44,10 @@ extern struct tq_memory tq_arenas;
 /* Every hart comes here from the board, with a stack, in any order. The lead must have cleared
  * .bss; the others touch none of it until the lead lets them go. */
 _Noreturn void tq_boot(uint32_t hart);
+
+/* Part of the boot, unless RAM is a fresh copy of weights.bin. It clears the arenas, and raises a
+ * fault unless every chunk of the weights is sound. An application may define its own. */
+void tq_prepare_ram(void);
 
 /* Each hart's first step once .bss is clear. In an image with vector kernels it turns the unit on,
  * and raises a fault unless a register has exactly TQ_VLEN bits. */
@@ -47,6 +62,7 @@ enum tq_system_fault {
   TQ_FAULT_ARITHMETIC = 20,     /* detail: an `enum tq_looseness` */
   TQ_FAULT_TILE = 21,           /* tq_explanation names it */
   TQ_FAULT_VECTORS = 22,        /* detail: the bits in a vector register found, or 0 */
+  TQ_FAULT_WEIGHTS = 23,        /* detail: the offset in RAM of the first wrong chunk */
 };
 
 /* The first way in which this build's floating point departs from IEEE 754, if any. */
@@ -96,6 +112,9 @@ struct tq_monitor {
   uint64_t trace[];       /* per call: start, end, and each hart's busy time */
 };
 struct tq_monitor *tq_monitor(void);
+
+/* Unless null, runs on the lead as each call of any entry begins. */
+extern void (*tq_before_call)(void);
 
 /* Runs one of tq_entries. `after_call`, unless null, runs on the lead as each call ends. */
 void tq_run_entry(uint32_t entry, int64_t rows, void (*after_call)(uint32_t call));

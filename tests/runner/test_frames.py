@@ -1,25 +1,32 @@
 """The protocol, fuzzed at both ends."""
 
-import contextlib
 import random
+import shutil
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hand_model
+from tvm_qwen.runner import version_1
 from tvm_qwen.runner.faults import GuestError, fault_error
+from tvm_qwen.runner.framing import FLAG, decode, encode
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.protocol import (
     CALL_REQUEST,
+    CHECK_REQUEST,
     FAULT_REPORT,
     MAX_PAYLOAD,
+    READ_REQUEST,
+    WRITE_REQUEST,
     Frame,
     Kind,
     ProtocolError,
-    take_frame,
 )
+from tvm_qwen.system import resources
 from tvm_qwen.system.errors import TvmQwenError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -27,44 +34,77 @@ frames = st.builds(Frame, st.integers(0, 255), st.binary(max_size=64))
 CALL = Frame(Kind.CALL, CALL_REQUEST.pack(0, 0, 1))
 
 
-class Noise(bytes):
-    """Goes down the line as it is, in a frame's place."""
-
-    def encode(self):
-        return self
-
-
 def flipped(data, bit):
     return (int.from_bytes(data, "little") ^ 1 << bit).to_bytes(len(data), "little")
 
 
-def test_the_encoding_is_the_documented_one():
-    assert Frame(Kind.RESUME).encode().hex(" ") == "54 51 02 00 00 bf af 6b 79 d2"
+def frames_in(stream):
+    """All but the last piece, which no flag has ended."""
+    return list(filter(None, map(decode, stream.split(FLAG)[:-1])))
+
+
+def test_the_encodings_are_the_documented_ones():
+    assert encode(1, Frame(Kind.RESUME)).hex(" ") == "7e 02 7d 21 00 00 00 18 c3 5e 04 7e"
+    assert version_1.encode(Frame(Kind.RESUME)).hex(" ") == "54 51 02 00 00 bf af 6b 79 d2"
+
+
+@seeded
+@given(st.binary(max_size=40), st.integers(0, 2**32 - 1), frames)
+def test_a_frame_is_found_after_any_noise_and_holds_nothing_for_a_console(noise, number, frame):
+    encoded = encode(number, frame)
+    assert frames_in(noise + encoded) == [(number, frame)]
+    assert not set(encoded) & set(b"\x01\x03\n\r\x11\x13")
+
+
+def test_the_host_takes_no_frame_with_a_bit_flipped_or_a_byte_lost():
+    encoded = encode(0x7E7D0A00, CALL)
+    for bit in range(8, 8 * len(encoded)):
+        assert frames_in(flipped(encoded, bit)) == []
+    for index in range(1, len(encoded)):
+        assert frames_in(encoded[:index] + encoded[index + 1 :]) == []
 
 
 @seeded
 @given(st.lists(frames), st.integers(1, 50))
-def test_frames_survive_any_split(sent, step):
-    stream, buffer, received = b"".join(frame.encode() for frame in sent), bytearray(), []
+def test_version_1_frames_survive_any_split(sent, step):
+    stream, buffer, received = b"".join(map(version_1.encode, sent)), bytearray(), []
     for start in range(0, len(stream), step):
         buffer += stream[start : start + step]
-        while frame := take_frame(buffer):
+        while frame := version_1.take_frame(buffer):
             received.append(frame)
     assert received == sent
     assert not buffer
 
 
-def test_the_host_refuses_every_flipped_bit_without_waiting_for_more():
-    for bit in range(8 * len(CALL.encode())):
+def test_version_1_refuses_every_flipped_bit_without_waiting_for_more():
+    encoded = version_1.encode(CALL)
+    for bit in range(8 * len(encoded)):
         with pytest.raises(ProtocolError):
-            take_frame(bytearray(flipped(CALL.encode(), bit)))
+            version_1.take_frame(bytearray(flipped(encoded, bit)))
 
 
-@seeded
-@given(st.sampled_from([b"", b"TQ", CALL.encode()[:6]]), st.binary(max_size=40))
-def test_the_host_takes_no_frame_from_noise(start, noise):
-    with contextlib.suppress(ProtocolError):
-        assert take_frame(bytearray(start + noise)) is None
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc for its sanitizers")
+def test_the_guests_parser_under_sanitizers_finds_just_the_frames_that_the_hosts_does(tmp_path):
+    runtime, echo = resources.folder("crt_runtime"), tmp_path / "echo"
+    options = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-o", echo]
+    sources = [Path(__file__).with_name("echo_frames.c"), runtime / "frame.c"]
+    subprocess.run(["gcc", *options, f"-I{runtime / 'include'}", *sources], check=True)
+
+    rng, stream = random.Random(0), bytearray()
+    for _ in range(3000):
+        size = rng.choice([0, 1, rng.randrange(60), rng.randrange(300), rng.randrange(20)])
+        size = MAX_PAYLOAD - rng.randrange(2) if rng.random() < 0.03 else size
+        payload = bytes(rng.choices(rng.choice([range(256), b"\x7e\x7d\x5e\x5d\x01\0"]), k=size))
+        piece = bytearray(encode(rng.getrandbits(32), Frame(rng.randrange(256), payload)))
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            at, noise = rng.randrange(len(piece)), rng.randbytes(rng.randrange(3))
+            noise = b"x" * rng.randrange(2 * MAX_PAYLOAD) if rng.random() < 0.05 else noise
+            piece[at : at + rng.randrange(2)] = rng.choice([noise, b"\x7e", b"\x7d", b"\x7d\x7d"])
+        stream += piece
+    expected = frames_in(bytes(stream))
+    assert 1000 < len(expected) < 2500
+    echoed = subprocess.run([echo], input=stream, stdout=subprocess.PIPE, check=True).stdout
+    assert echoed == b"".join(encode(*each) for each in expected)
 
 
 @seeded
@@ -76,27 +116,14 @@ def test_any_fault_report_becomes_one_line(built, fault, rest):
     assert str(error).isprintable()
 
 
-@pytest.mark.parametrize("target", ["qemu-virt", "sifive-u", "host"])
-def test_the_guest_refuses_damaged_frames_and_finds_its_place_again(built, target):
-    randomness = random.Random(0)
-    damaged = [flipped(CALL.encode(), bit) for bit in range(8 * len(CALL.encode()))]
-    damaged += [randomness.randbytes(randomness.randint(6, 300)) for _ in range(20)]
-    with Guest(built(target, 3), timeout=60) as guest:
-        for noise in damaged:
-            guest.request(Noise(noise))
-            with pytest.raises(TvmQwenError, match="refused a request: it arrived as a corrupt"):
-                guest.link.receive()
-            guest.call("affine")
-        assert guest.read(hand_model.CALLS) == len(damaged)
-
-
 @pytest.mark.parametrize("target", ["qemu-virt", "host"])
 def test_the_guest_refuses_sound_frames_that_ask_the_impossible(built, target):
     randomness = random.Random(0)
     arguments = [(3, 0, 1), (2**32 - 1, 0, 1), (0, 8, 1), (0, 0, -1), (0, 0, 65)]
     requests = [Frame(Kind.CALL, CALL_REQUEST.pack(*values)) for values in arguments]
     requests += [Frame(Kind.CALL, randomness.randbytes(n)) for n in (*range(33), MAX_PAYLOAD)]
-    requests += [Frame(kind) for kind in range(256) if kind != Kind.CANCEL]
+    requests += [Frame(kind, b"?") for kind in range(128)]
+    requests += [Frame(Kind.CHECK, CHECK_REQUEST.pack(*v)) for v in [(0, 3), (2**32 - 1, 2)]]
     with Guest(built(target, 3), timeout=60) as guest:
         for request in requests:
             guest.request(request)
@@ -107,8 +134,30 @@ def test_the_guest_refuses_sound_frames_that_ask_the_impossible(built, target):
         assert guest.read(hand_model.CALLS) == 1
 
 
+def test_the_guest_opens_only_its_weights_and_arenas_to_the_host(built):
+    memory = built().memory_map
+    image, stacks, io = (
+        r.address - memory.ram.address for r in (memory.image, memory.stacks, memory.io)
+    )
+    end = io + memory.io.size
+    with Guest(built(), timeout=60) as guest:
+        for offset in (image, stacks + memory.stacks.size - 8, io - 1, end - 7, 2**64 - 4, 2**40):
+            for request in (
+                Frame(Kind.READ, READ_REQUEST.pack(offset, 8)),
+                Frame(Kind.WRITE, WRITE_REQUEST.pack(offset) + b"12345678"),
+            ):
+                with pytest.raises(TvmQwenError, match="its address lies outside"):
+                    guest.link.ask(request)
+        with pytest.raises(TvmQwenError, match="out of range"):
+            guest.link.ask(Frame(Kind.READ, READ_REQUEST.pack(io, MAX_PAYLOAD + 1)))
+        guest.link.ask(Frame(Kind.WRITE, WRITE_REQUEST.pack(end - 8) + b"12345678"))
+        assert (
+            guest.link.ask(Frame(Kind.READ, READ_REQUEST.pack(end - 9, 9))) == b"\0" + b"12345678"
+        )
+
+
 def test_an_answer_of_the_wrong_kind_ends_the_conversation(built):
     with Guest(built()) as guest:
         guest.request(CALL)
         with pytest.raises(GuestError, match="DONE of 16 bytes was not expected"):
-            guest.link.receive(Kind.READY)
+            guest.link.receive(Kind.TOKENS)

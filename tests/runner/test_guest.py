@@ -196,7 +196,7 @@ def test_verbose_shows_the_command_and_the_frames(built, capsys):
     command, frame = capsys.readouterr().err.splitlines()[:2]
     assert "-nic none" in command
     assert "semihosting" not in command
-    assert frame.startswith("guest: READY")
+    assert frame.startswith("guest: DONE of 16 bytes")
 
 
 def test_verbose_spells_out_what_a_folders_name_holds(folder, capsys):

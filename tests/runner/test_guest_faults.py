@@ -14,7 +14,7 @@ from child_processes import script, wait_until
 from hand_model import AFFINE, MISBEHAVE, Mischief, misbehave
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Call, Tensor
-from tvm_qwen.runner import machine
+from tvm_qwen.runner import launch
 from tvm_qwen.runner.faults import GuestError
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.system.errors import InputError, TvmQwenError
@@ -90,7 +90,7 @@ def test_qemu_killed_midway(built):
 
 
 def test_a_frozen_qemu_times_out(built, monkeypatch):
-    monkeypatch.setattr(machine, "_MEMORY_ACCESS_SECONDS", 0.2)
+    monkeypatch.setattr(launch, "_MEMORY_ACCESS_SECONDS", 0.2)
     with Guest(built()) as guest:
         os.kill(guest.pid, signal.SIGSTOP)
         wait_until(lambda: psutil.Process(guest.pid).status() == psutil.STATUS_STOPPED)
@@ -171,15 +171,8 @@ def test_a_qemu_that_will_not_start_is_quoted(built, tmp_path):
         pass
 
 
-def test_a_corrupt_frame_from_the_guest_stops_the_run(built, tmp_path):
-    noise = r'fd=$(echo "$@" | sed "s/.*serial,fd=\([0-9]*\).*/\1/"); bash -c "echo noise >&$fd"'
-    qemu = script(tmp_path / "qemu", f'{noise}; exec qemu-system-riscv64 "$@"')
-    with pytest.raises(GuestError, match="corrupt frame"), Guest(built(), qemu=qemu):
-        pass
-
-
 def test_a_model_too_large_for_this_machine_is_not_started(built, monkeypatch):
-    monkeypatch.setattr(machine, "usable_memory", lambda: 2**30)
+    monkeypatch.setattr(launch, "usable_memory", lambda: 2**30)
     refused = pytest.raises(TvmQwenError, match=r"needs 2\.52 GiB of memory.*allows 1\.00 GiB")
     with refused, Guest(built("qemu-virt", 1, io_bytes=5 * 2**29)):
         pass

@@ -29,7 +29,7 @@ from tvm_qwen.measure.slices import (
 from tvm_qwen.measure.turns import TimedBuild, count, interleave
 from tvm_qwen.measure.workload import Use, choice_for, kernel_uses
 from tvm_qwen.reports.bench import REPORT, write_report
-from tvm_qwen.runner.boot_flags import BootFlags
+from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags, refuse_serial
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Chooser, MatmulShape, Numerics, Overridden, RowShape, Shape
 from tvm_qwen.schedules.formats import FORMATS
@@ -61,6 +61,9 @@ def bench(
     count_instructions: bool = False,
     report: str | os.PathLike[str] | None = None,
     qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
+    serial: str | os.PathLike[str] | None = None,
+    baud: int | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
@@ -72,6 +75,9 @@ def bench(
     kernels, not slices. `count_instructions` gives instructions in place of time.
     """
     options = CompileOptions(**flags)
+    refuse_serial("bench", serial, baud)
+    boot = BootFlags(qemu=qemu, machine=machine, timeout=timeout, verbose=verbose)
+    check_boot_flags(boot, count_instructions=count_instructions)
     if repeat < 1:
         raise InputError(f"--repeat {repeat}: give 1 or more")
     if against is not None:
@@ -133,7 +139,6 @@ def bench(
                 timed_builds.append(TimedBuild(name, package, slices, tolerance))
         progress.advance("Building", 2 * len(modes), 2 * len(modes))
 
-        boot: BootFlags = {"qemu": qemu, "timeout": timeout, "verbose": verbose}
         guests = [
             cleanup.enter_context(Guest(c.package, count_instructions=count_instructions, **boot))
             for c in timed_builds
@@ -144,7 +149,7 @@ def bench(
             count(timed_builds, guests, progress)
             floor_ns = 1.0  # one instruction
         else:
-            floor = cleanup.enter_context(fma_floor(toolchain, qemu))
+            floor = cleanup.enter_context(fma_floor(toolchain, qemu, machine))
             interleave(timed_builds, guests, floor, repeat, progress)
             floor_ns = floor.nanoseconds
         builds = tuple(map(TimedBuild.result, timed_builds, guests))
@@ -160,8 +165,8 @@ def bench(
         )
         for (stage, shape), calls in kernels.items()
     )
-    machine = measured_on(toolchain, qemu)
-    result = BenchResult(listed, builds, floor_ns, harts, machine, count_instructions)
+    tools = measured_on(toolchain, qemu, machine)
+    result = BenchResult(listed, builds, floor_ns, harts, tools, count_instructions)
     if report:
         write_report(Path(report), os.fspath(model), result)
     return result

@@ -14,6 +14,7 @@ from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, PromptLike, in_
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.measure.generation_profile import GenerationProfile
 from tvm_qwen.package.package import Package
+from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 
@@ -35,6 +36,9 @@ def generate(
     profile: bool = False,
     count_instructions: bool = False,
     qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
+    serial: str | os.PathLike[str] | None = None,
+    baud: int | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
@@ -51,17 +55,19 @@ def generate(
             on_token(token)
             yield token
 
+    boot = BootFlags(
+        qemu=qemu, machine=machine, serial=serial, baud=baud, timeout=timeout, verbose=verbose
+    )
+    check_boot_flags(boot, count_instructions=count_instructions)
     progress = _NotingOnce(progress)
     package, completions = _language_package(source, progress, flags), Completions()
     with (
         Engine(
             package,
-            qemu=qemu,
-            timeout=timeout,
-            verbose=verbose,
             profile=profile,
             count_instructions=count_instructions,
             progress=progress,
+            **boot,
         ) as engine,
         contextlib.closing(engine.stream(prompts, sampling)) as tokens,
     ):
@@ -81,15 +87,22 @@ def chat(
     system: str | None = None,
     think: bool = True,
     qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
+    serial: str | os.PathLike[str] | None = None,
+    baud: int | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
     **flags: Unpack[CompileFlags],
 ) -> Iterator[Chat]:
     """A conversation, whose guest runs until the `with` block ends."""
+    boot = BootFlags(
+        qemu=qemu, machine=machine, serial=serial, baud=baud, timeout=timeout, verbose=verbose
+    )
+    check_boot_flags(boot)
     progress = _NotingOnce(progress)
     package = _language_package(source, progress, flags)
-    with Engine(package, qemu=qemu, timeout=timeout, verbose=verbose, progress=progress) as engine:
+    with Engine(package, progress=progress, **boot) as engine:
         conversation = Chat(engine, sampling, system=system, think=think)
         engine.boot()
         yield conversation

@@ -16,6 +16,7 @@ from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.compiler.records import Objective, append_records, read_records
 from tvm_qwen.measure.workload import kernel_uses
 from tvm_qwen.reports.tuning import REPORT, write_report
+from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags, refuse_serial
 from tvm_qwen.schedules.choices import Chooser
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system import signals
@@ -61,6 +62,9 @@ def tune(
     scheduler: str | None = None,
     report: str | os.PathLike[str] | None = None,
     qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
+    serial: str | os.PathLike[str] | None = None,
+    baud: int | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
@@ -73,6 +77,9 @@ def tune(
     is minimised: QEMU's wall time, or the exact count of instructions on one hart.
     """
     options, path = CompileOptions(**flags), Path(output)
+    refuse_serial("tune", serial, baud)
+    boot = BootFlags(qemu=qemu, machine=machine, timeout=timeout or None)
+    check_boot_flags(boot, count_instructions=objective == "instructions")
     _check(options, tuner, objective, trials=trials, early_stopping=early_stopping)
     for place in (path, *([Path(report) / REPORT] if report else [])):
         check_writable(place)
@@ -94,7 +101,9 @@ def tune(
         sizes = {w.name: w.nbytes for entry in imported.entries for w in entry.weights.values()}
         others = sum(sizes.values()) if len(sizes) > 1 else 0
         program = os.fspath(qemu) if qemu else None
-        setup = TrialSetup(options, objective, others, program, verbose, timeout or HANG_SECONDS)
+        setup = TrialSetup(
+            options, objective, others, program, verbose, timeout or HANG_SECONDS, machine
+        )
         patience = early_stopping or math.inf
         session = Session(
             path, setup, executor, rules, tuner, seed, patience, progress, check_signals

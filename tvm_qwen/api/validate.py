@@ -11,7 +11,7 @@ from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import is_language_model
 from tvm_qwen.reports import validation as reports
-from tvm_qwen.runner.boot_flags import BootFlags
+from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags, uses_own_machine
 from tvm_qwen.runner.forward import RecordingGuest
 from tvm_qwen.runner.inputs import Given, Inputs, checked_inputs
 from tvm_qwen.runner.qemu import find_qemu
@@ -36,6 +36,9 @@ def validate(
     per_layer: bool = False,
     report: str | os.PathLike[str] | None = None,
     qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
+    serial: str | os.PathLike[str] | None = None,
+    baud: int | None = None,
     timeout: float | None = None,
     verbose: bool = False,
     progress: Progress = SILENT,
@@ -45,6 +48,10 @@ def validate(
     if report is not None:
         reports.withdraw(Path(report))
     check_limits(atol=atol, rtol=rtol, max_kl=max_kl)
+    boot = BootFlags(
+        qemu=qemu, machine=machine, serial=serial, baud=baud, timeout=timeout, verbose=verbose
+    )
+    check_boot_flags(boot)
     given = Given.of(inputs)
     if isinstance(source, Package) or is_package(source):
         package = package_for(source, progress, **flags)
@@ -56,7 +63,7 @@ def validate(
         model = own if reference is None else resolve(os.fspath(reference), progress)
         reference = source if reference is None else reference
         package = package_for(own, progress, **_with_shapes_of(given.arrays, own, flags))
-    if package.board.isa != "host":
+    if package.board.isa != "host" and uses_own_machine(boot):
         find_qemu(qemu)
 
     other = open_reference(model, package, progress)
@@ -65,12 +72,11 @@ def validate(
     if made and inputs is not None:
         progress.note(f"Not given, and so made up: {', '.join(map(repr, made))}.")
     tolerance = Tolerance.of(package.options.get("numerics"), atol, rtol, max_kl)
-    boot: BootFlags = {"qemu": qemu, "timeout": timeout, "verbose": verbose}
     guest = RecordingGuest(package, progress=progress, **boot)
     comparison = Comparison(guest, other, arrays, tolerance, progress)
     result = comparison.result(os.fspath(reference), per_layer=per_layer)
     if report is not None:
-        reports.publish(Path(report), result, model, arrays, qemu, progress)
+        reports.publish(Path(report), result, model, arrays, boot, progress)
     return result
 
 

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--count-instructions", action="store_true", help="compare instructions instead of time")
     add("--report", metavar="DIR", help="where to write bench.html and bench.md")
     flags.add_compile_flags(parser)
-    flags.add_boot_flags(parser)
+    flags.add_boot_flags(parser, boots_many=True)
 
 
 def execute(args: Namespace, console: Console) -> int:

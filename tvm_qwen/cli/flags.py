@@ -2,7 +2,7 @@
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Literal, cast, get_args
 
@@ -12,7 +12,7 @@ from tvm_qwen.compiler.options import (
     CompileFlags,
     RhsLayout,
 )
-from tvm_qwen.runner.boot_flags import BootFlags
+from tvm_qwen.runner.boot_flags import DEFAULT_BAUD, BootFlags
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.target.board import VLENS
 
@@ -63,15 +63,25 @@ def compile_flags(args: Namespace) -> CompileFlags:
     return cast(CompileFlags, {name: value for name, value in given.items() if value is not None})
 
 
-def add_boot_flags(parser: ArgumentParser) -> None:
-    """Adds the fields of `BootFlags`, which `boot_flags` collects."""
+def add_boot_flags(parser: ArgumentParser, *, boots_many: bool = False) -> None:
+    """Adds the fields of `BootFlags`, which `boot_flags` collects.
+
+    A command that boots many images hides --serial, and parses it only to say why it is refused.
+    """
     add = parser.add_argument_group("booting").add_argument
     add("--qemu", metavar="PATH", help="default: qemu-system-riscv64 on the PATH")
+    add(
+        "--machine", metavar='"COMMAND {elf}"', help="a program whose input and output are the UART"
+    )
+    port = "a device or pty whose guest already runs model.elf"
+    add("--serial", metavar="PORT", help=SUPPRESS if boots_many else port)
+    rate = f"of --serial (default: {DEFAULT_BAUD})"
+    add("--baud", type=integer(1), metavar="N", help=SUPPRESS if boots_many else rate)
     add("--timeout", type=_seconds, metavar="SECONDS", help="for the boot and for each request")
 
 
 def boot_flags(args: Namespace) -> BootFlags:
-    return {"qemu": args.qemu, "timeout": args.timeout, "verbose": args.verbose}
+    return cast(BootFlags, {name: getattr(args, name) for name in BootFlags.__annotations__})
 
 
 def integer(lowest: int, highest: float = math.inf) -> Callable[[str], int]:

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster that runs the trials")
     add("--report", metavar="DIR", help="where to write an HTML page")
     flags.add_compile_flags(parser)
-    flags.add_boot_flags(parser)
+    flags.add_boot_flags(parser, boots_many=True)
 
 
 def execute(args: Namespace, console: Console) -> int:

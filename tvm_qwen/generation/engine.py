@@ -36,6 +36,9 @@ class Engine:
         package: Package,
         *,
         qemu: str | os.PathLike[str] | None = None,
+        machine: str | None = None,
+        serial: str | os.PathLike[str] | None = None,
+        baud: int | None = None,
         timeout: float | None = None,
         verbose: bool = False,
         profile: bool = False,
@@ -52,9 +55,13 @@ class Engine:
         self._guest = Guest(
             package,
             qemu=qemu,
+            machine=machine,
+            serial=serial,
+            baud=baud,
             timeout=timeout,
             verbose=verbose,
             count_instructions=count_instructions,
+            progress=progress,
         )
         self._timeout, self._watcher = timeout, _Watcher(progress)
         self._cleanup = contextlib.ExitStack()

@@ -25,7 +25,7 @@ Step = tuple[list[int], float]
 
 
 class TokenLoop:
-    """Starts plans in the guest and receives their tokens. The guest does not wait for the host."""
+    """Starts plans in the guest and receives their tokens. The guest works a step ahead."""
 
     def __init__(self, guest: Guest, model: LanguageModel, timeout: float | None) -> None:
         self._guest, self._model, self._timeout = guest, model, timeout

@@ -127,7 +127,8 @@ class BenchResult:
             else "All ran at real size."
         )
         qemu, host = self.measured_on["qemu"], self.measured_on["host"]
-        machine = f"QEMU {qemu} on {host}" if qemu else host
+        program = f"QEMU {qemu}" if qemu else self.measured_on.get("machine")
+        machine = f"{program} on {host}" if program else host
         tuned = [build for build in self.builds if build.name.endswith(" tuned")]
         recorded = ", ".join(f"{build.kernels_from_records} in {build.name}" for build in tuned)
         cost = "count" if self.counts_instructions else "time"

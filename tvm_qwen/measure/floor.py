@@ -82,11 +82,13 @@ class FmaFloor:
 
 @contextlib.contextmanager
 def fma_floor(
-    toolchain: Toolchain | None = None, qemu: str | os.PathLike[str] | None = None
+    toolchain: Toolchain | None = None,
+    qemu: str | os.PathLike[str] | None = None,
+    machine: str | None = None,
 ) -> Iterator[FmaFloor]:
     """Boots the floor's image, which sleeps between samples."""
     toolchain = toolchain or Toolchain(load_board("qemu-virt"))
     with tempfile.TemporaryDirectory(prefix="tvm-qwen-") as folder:
         package = c_package(Path(folder) / "floor", toolchain, 1, [(_ENTRY, _BODY)], {})
-        with Guest(package, qemu=qemu, timeout=60) as guest:
+        with Guest(package, qemu=qemu, machine=machine, timeout=60) as guest:
             yield FmaFloor(guest)

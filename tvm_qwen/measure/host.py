@@ -7,11 +7,17 @@ from pathlib import Path
 
 import psutil
 
+from tvm_qwen.runner.command import split_command
 from tvm_qwen.runner.qemu import find_qemu, qemu_version
 from tvm_qwen.target.toolchain import Toolchain
 
 
-def measured_on(toolchain: Toolchain, qemu: str | os.PathLike[str] | None) -> dict[str, str]:
+def measured_on(
+    toolchain: Toolchain, qemu: str | os.PathLike[str] | None, machine: str | None = None
+) -> dict[str, str]:
+    if machine:
+        program = Path(split_command(machine)[0]).name
+        return {"qemu": "", "machine": program, "cc": toolchain.version, "host": _processor()}
     version = () if toolchain.board.isa == "host" else qemu_version(find_qemu(qemu))
     return {"qemu": ".".join(map(str, version)), "cc": toolchain.version, "host": _processor()}
 

@@ -20,7 +20,7 @@ from tvm_qwen.target.memory_map import MemoryMap
 JSON = Any
 
 FORMAT = "tvm-qwen package"
-# Version 2 added `vlen`, to the package and to its board.
+# Version 2 added `vlen`, the weights' hashes, and `image_id` with the protocol that it stands for.
 FORMAT_VERSION = 2
 METADATA, IMAGE, WEIGHTS = "metadata.json", "model.elf", "weights.bin"
 
@@ -49,11 +49,14 @@ class Metadata:
     program: Program
     # The bits in a vector register that the image insists on. None is scalar kernels.
     vlen: int | None = None
+    # What the image answers to HELLO. None is one that speaks version 1's protocol.
+    image_id: str | None = None
 
     def __post_init__(self) -> None:
         check_features(self.cpu_features)
         check_vlen(self.vlen)
         require(re.fullmatch(r"[0-9a-f]{32}", self.bundle_id), "bundle_id is malformed")
+        require(re.fullmatch(r"([0-9a-f]{32})?", self.image_id or ""), "image_id is malformed")
         for name in self.files:
             require(is_inner_path(name), f"the file {name!r} lies outside the package")
         require({IMAGE, WEIGHTS} <= self.files.keys(), f"files must list {IMAGE} and {WEIGHTS}")

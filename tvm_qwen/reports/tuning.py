@@ -45,7 +45,8 @@ def write_report(folder: Path, model: str, result: TuneResult) -> None:
         page.heading("Rejected candidates")
         page.table(("task", "reason"), rejected)
     page.heading("Measured on")
-    tools = ("qemu", "cc", "host", "harts")
+    program = "machine" if any("machine" in trial.measured_on for trial in trials) else "qemu"
+    tools = (program, "cc", "host", "harts")
     machines = (tuple(str(trial.measured_on.get(name, "")) for name in tools) for trial in trials)
     page.table(tools, dict.fromkeys(machines))
     write_whole(folder / REPORT, page.html())

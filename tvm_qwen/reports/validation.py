@@ -1,6 +1,5 @@
 """The files of `validate --report`. The JSON is the record: it goes first and comes last."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from tvm_qwen.reports import validation_text as summary
 from tvm_qwen.reports.charts import Point, Series, bar_chart, line_chart
 from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows, region_sizes
 from tvm_qwen.reports.page import Page, Tone
+from tvm_qwen.runner.boot_flags import BootFlags
 from tvm_qwen.runner.qemu import qemu_version_text
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import os_errors
@@ -43,7 +43,7 @@ def publish(
     result: Validation,
     model: Path,
     inputs: Mapping[str, Array],
-    qemu: str | os.PathLike[str] | None,
+    boot: BootFlags,
     progress: Progress,
 ) -> None:
     package = result.package
@@ -56,8 +56,12 @@ def publish(
         | {name: package.metadata.files[name].xxh3_128 for name in (IMAGE, WEIGHTS)},
     }
     tools = {"compiling": dict(package.metadata.tools), "validating": library_versions()}
-    if package.board.isa != "host":
-        tools["validating"]["qemu"] = qemu_version_text(qemu)
+    if command := boot.get("machine"):
+        tools["validating"]["machine"] = command
+    elif port := boot.get("serial"):
+        tools["validating"]["serial"] = str(port)
+    elif package.board.isa != "host":
+        tools["validating"]["qemu"] = qemu_version_text(boot.get("qemu"))
     record: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,

@@ -3,12 +3,59 @@
 import os
 from typing import TypedDict
 
+from tvm_qwen.runner.command import split_command
+from tvm_qwen.system.errors import InputError
+
+DEFAULT_BAUD = 115_200
+
 
 class BootFlags(TypedDict, total=False):
     """The keyword arguments of every function that boots a package."""
 
     qemu: str | os.PathLike[str] | None
+    # A command whose standard input and output are the UART, with {elf} for the image.
+    machine: str | None
+    # The port of a guest that is already up, and its rate.
+    serial: str | os.PathLike[str] | None
+    baud: int | None
     # Seconds for the boot, and for each request.
     timeout: float | None
-    # Prints QEMU's command line and the guest's log on standard error.
+    # Prints the machine's command line, its text and the guest's frames on standard error.
     verbose: bool
+
+
+def check_boot_flags(
+    boot: BootFlags, *, gdb: int | None = None, count_instructions: bool = False
+) -> None:
+    """Refuses what cannot work, and is quick enough to do so before a model is compiled."""
+    if unknown := boot.keys() - BootFlags.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    timeout, baud = boot.get("timeout"), boot.get("baud")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"--timeout {timeout}: give a number of seconds above 0")
+    if baud is not None and boot.get("serial") is None:
+        raise InputError("--baud is the rate of a --serial PORT; give that too")
+    if baud is not None and not baud > 0:
+        raise InputError(f"--baud {baud}: give a rate above 0, such as 115200")
+    given = [f"--{name}" for name in ("qemu", "machine", "serial") if boot.get(name) is not None]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} each say where the guest runs; give one")
+    if (command := boot.get("machine")) is not None:
+        split_command(command)
+    if not uses_own_machine(boot) and (gdb is not None or count_instructions):
+        what = "counting instructions" if gdb is None else "--gdb"
+        raise InputError(f"{what} needs the QEMU that tvm-qwen starts, so not {given[0]}")
+
+
+def uses_own_machine(boot: BootFlags) -> bool:
+    """Whether the runner chooses the machine: QEMU, or this one for the host board."""
+    return boot.get("machine") is None and boot.get("serial") is None
+
+
+def refuse_serial(command: str, serial: object, baud: object) -> None:
+    """For a command that boots many images."""
+    if serial is not None or baud is not None:
+        raise InputError(
+            f"{command} boots many images, and --serial{' with --baud' * (baud is not None)} "
+            'reaches one that is already up; use --machine "COMMAND {elf}"'
+        )

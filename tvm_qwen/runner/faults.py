@@ -54,6 +54,7 @@ _REFUSALS = {
     1: "it arrived as a corrupt frame",
     2: "it does not expect that kind of frame",
     3: "its arguments are out of range",
+    4: "its address lies outside the weights and the arenas",
 }
 
 

@@ -1,12 +1,11 @@
 """A booted package: write tensors, call entries, read tensors."""
 
 import contextlib
-import os
 import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +13,11 @@ from numpy.typing import ArrayLike
 from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Entry, Tensor
+from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags
+from tvm_qwen.runner.launch import start_machine
 from tvm_qwen.runner.link import Link
-from tvm_qwen.runner.machine import start_machine
+from tvm_qwen.runner.loader import load_weights
+from tvm_qwen.runner.machine import ProcessMachine
 from tvm_qwen.runner.placement import spread_harts
 from tvm_qwen.runner.protocol import (
     CALL_REPORT,
@@ -27,11 +29,9 @@ from tvm_qwen.runner.protocol import (
     ProtocolError,
 )
 from tvm_qwen.system.arrays import Array
-from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.escaping import one_line
 from tvm_qwen.system.progress import SILENT, Progress
 
-_BOOT_SECONDS = 120
 _INSTRUCTIONS_PER_SECOND = 10**9
 
 
@@ -59,9 +59,9 @@ class CallResult:
 
 
 class Guest:
-    """Boots a package on entering a `with` block, and ends its process on leaving.
+    """Boots a package on entering a `with` block, or attaches to it, and lets go on leaving.
 
-    `timeout` bounds the boot and each request, in seconds. `gdb` is a port on loopback.
+    `gdb` is a port on loopback.
     """
 
     link: Link
@@ -70,35 +70,39 @@ class Guest:
         self,
         package: Package,
         *,
-        qemu: str | os.PathLike[str] | None = None,
-        timeout: float | None = None,
         gdb: int | None = None,
-        verbose: bool = False,
         count_instructions: bool = False,
         progress: Progress = SILENT,
+        **boot: Unpack[BootFlags],
     ) -> None:
-        if timeout is not None and not timeout > 0:
-            raise InputError(f"--timeout {timeout}: give a number of seconds above 0")
-        self.package, self.timeout = package, timeout
-        self._qemu, self._gdb, self._verbose = qemu, gdb, verbose
+        check_boot_flags(boot, gdb=gdb, count_instructions=count_instructions)
+        self.package, self.timeout = package, boot.get("timeout")
+        self._boot, self._gdb, self._verbose = boot, gdb, boot.get("verbose", False)
         self.counts_instructions, self._progress = count_instructions, progress
+        # What the latest boot had to send.
+        self.weight_bytes_sent = 0
 
     def __enter__(self) -> Self:
+        package, progress = self.package, self._progress
         with contextlib.ExitStack() as cleanup:
-            self._machine = start_machine(
+            machine = self._machine = start_machine(
                 cleanup,
-                self.package,
-                qemu=self._qemu,
-                timeout=self.timeout,
+                package,
+                self._boot,
                 gdb=self._gdb,
                 count_instructions=self.counts_instructions,
             )
-            if self._verbose:
-                print(one_line(shlex.join(self._machine.command)), file=sys.stderr)
-                cleanup.callback(self._print_log)
-            self.link = Link(self._machine, self.package, verbose=self._verbose)
+            if self._verbose and isinstance(machine, ProcessMachine):
+                print(one_line(shlex.join(machine.command)), file=sys.stderr)
+                cleanup.callback(_print_log, machine)
+            self.link = Link(
+                machine, package, timeout=self.timeout, verbose=self._verbose, progress=progress
+            )
             self._await_boot()
-            spread_harts(self.pid, self.package.board.first_hart, self.package.harts)
+            if machine.memory is None:
+                self._prepare_ram()
+            else:
+                spread_harts(self.pid, package.board.first_hart, package.harts)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -108,6 +112,7 @@ class Guest:
     @property
     def pid(self) -> int:
         """The process that the guest runs in, for measuring its memory."""
+        assert isinstance(self._machine, ProcessMachine)
         return self._machine.process.pid
 
     def write(self, tensor: Tensor, array: ArrayLike) -> None:
@@ -154,8 +159,8 @@ class Guest:
         self.link.send(frame)
 
     def cancel(self) -> None:
-        """Asks a request that polls for this to end early. A signal handler may call it."""
-        self.link.send(Frame(Kind.CANCEL))
+        """Asks a request that polls for this to end early."""
+        self.link.cancel()
 
     def entry_index(self, entry_name: str) -> int:
         """An entry's place in the image's `tq_entries`."""
@@ -177,15 +182,22 @@ class Guest:
         return _INSTRUCTIONS_PER_SECOND if counting else self.package.board.timebase_hz
 
     def _await_boot(self) -> None:
-        if self._gdb is None:
-            self.link.allow(min(self.timeout or _BOOT_SECONDS, _BOOT_SECONDS))
-        else:
-            self.link.allow(self.timeout)
+        usual = self._machine.boot_seconds
+        if self._gdb is not None:
             attach = ["gdb-multiarch", str(self.package.path / IMAGE), "-ex"]
             attach.append(f"target remote 127.0.0.1:{self._gdb}")
             self._progress.note(f"waiting for a debugger: {one_line(shlex.join(attach))}")
-        if self.link.receive(Kind.READY).payload.hex() != self.package.metadata.bundle_id:
-            raise InputError(f"{self.package.path} changed while it was starting; run it again")
+            self.link.greet(self.timeout)
+        elif self._machine.memory is None:
+            self.link.greet(self.timeout or usual)
+        else:
+            self.link.greet(min(self.timeout or usual, usual))
+
+    def _prepare_ram(self) -> None:
+        self.link.ask(Frame(Kind.CLEAR))
+        self.weight_bytes_sent = load_weights(self.link, self.package, self._progress)
+        if self._verbose:
+            print(f"weights: {self.weight_bytes_sent:,} bytes sent", file=sys.stderr)
 
     def _follow(self, entry: Entry, after_call: Callable[[int], None] | None) -> CallResult:
         timings: list[CallTiming] = []
@@ -207,10 +219,6 @@ class Guest:
         instructions = elapsed if self.counts_instructions else None
         return CallResult(elapsed / self._clock_hz, instructions, tuple(timings))
 
-    def _print_log(self) -> None:
-        if log := self._machine.log():
-            print(log, file=sys.stderr)
-
 
 class _StageCloser:
     """Passes progress on, and can close the stage if a call ran long enough to open one."""
@@ -230,6 +238,11 @@ class _StageCloser:
         if self._open:
             stage, total = self._open
             self._progress.advance(stage, total, total)
+
+
+def _print_log(machine: ProcessMachine) -> None:
+    if log := machine.log():
+        print(log, file=sys.stderr)
 
 
 def _shape(tensor: Tensor, rows: int | None) -> tuple[int, ...]:

@@ -2,37 +2,80 @@
 
 import contextlib
 import math
-import select
-import signal
 import sys
 import time
 from collections.abc import Iterator
 
+from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.faults import GuestError, describe_place, fault_error, find_call, refusal_error
+from tvm_qwen.runner.frame_memory import FrameMemory
 from tvm_qwen.runner.machine import Machine
 from tvm_qwen.runner.pace import Pace
-from tvm_qwen.runner.protocol import MONITOR, Frame, Kind, ProtocolError, take_frame
+from tvm_qwen.runner.protocol import HELLO_REQUEST, MONITOR, Frame, Kind, ProtocolError
+from tvm_qwen.runner.session import Session
+from tvm_qwen.runner.version_1 import PlainSession
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.escaping import one_line
 from tvm_qwen.system.progress import SILENT, Progress
+from tvm_qwen.system.text import size_text
 
 _PROGRESS_SECONDS = 0.2
+_SILENT_SECONDS = 120.0
+_LONG_TRANSFER_SECONDS = 1
 
 
 class Link:
-    """Exchanges frames with a guest. After a `GuestError`, every use raises that error again."""
+    """Exchanges frames with a guest. After a `GuestError`, every use raises that error again.
 
-    def __init__(self, machine: Machine, package: Package, *, verbose: bool) -> None:
-        self._machine, self._package, self._verbose = machine, package, verbose
-        self._received = bytearray()
-        # Unlike select, poll takes descriptors above 1,023.
-        self._poll = select.poll()
-        self._poll.register(machine.serial, select.POLLIN)
+    Where the guest's RAM is out of reach, it must also be heard from every `timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        package: Package,
+        *,
+        timeout: float | None,
+        verbose: bool,
+        progress: Progress,
+    ) -> None:
+        self._machine, self._package = machine, package
+        self._verbose, self._progress = verbose, progress
+        self._session: Session | PlainSession = (
+            Session(machine, self._show_text)
+            if package.metadata.image_id
+            else PlainSession(machine)
+        )
+        self._frames = FrameMemory(self._ask_and_judge, package.memory_map.ram.address)
         self._allowed = self._deadline = math.inf
+        self._timeout, self._silence = timeout, math.inf
         self._failure: GuestError | None = None
         self._has_booted = False
         self._started = 0.0
         self._pace: Pace | None = None
+
+    def greet(self, seconds: float | None) -> None:
+        """Waits for the guest to boot, or to leave an earlier host's work. Checks who it is."""
+        package, is_remote = self._package, self._machine.memory is None
+        if is_remote:
+            self._silence = seconds or math.inf
+        else:
+            self.allow(seconds)
+        if package.metadata.image_id:
+            self.send(Frame(Kind.HELLO, HELLO_REQUEST.pack(is_remote)))
+            found, expected = self.receive(Kind.DONE), package.metadata.image_id
+        else:
+            found, expected = self.receive(Kind.READY), package.metadata.bundle_id
+        if is_remote:
+            self._silence = self._timeout or _SILENT_SECONDS
+        if found.payload.hex() != expected:
+            raise InputError(
+                f"{self._machine.name} runs the image of another package ({found.payload[:4].hex()}"
+                f", not {expected[:8]}); start it with {package.path / IMAGE}"
+                if is_remote
+                else f"{package.path} changed while it was starting; run it again"
+            )
 
     def allow(self, seconds: float | None) -> None:
         """Sets how long the guest has, from now, for all that is awaited from it."""
@@ -43,9 +86,11 @@ class Link:
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:
         """Does not hold the block's time against the guest."""
-        start = time.monotonic()
-        yield
-        self._deadline += time.monotonic() - start
+        start, deadline, self._deadline = time.monotonic(), self._deadline, math.inf
+        try:
+            yield
+        finally:
+            self._deadline = deadline + time.monotonic() - start
 
     @contextlib.contextmanager
     def to_the_end(self) -> Iterator[None]:
@@ -57,88 +102,132 @@ class Link:
             raise
 
     def send(self, frame: Frame) -> None:
-        """Sends a frame in one system call, so a signal handler may use this too."""
+        """Begins a request, or ends a pause."""
+        if self._session.is_waiting:  # Ctrl-C cut a READ or a WRITE short
+            self.receive(Kind.DONE)
         with self._watching():
-            self._machine.serial.sendall(frame.encode())
+            self._session.send(frame)
+
+    def cancel(self) -> None:
+        """Asks the guest to end a stream early."""
+        with self._watching():
+            self._session.cancel()
 
     def receive(self, *kinds: int, progress: Progress = SILENT) -> Frame:
         """Waits for the next frame, which must be of one of `kinds`."""
         with self._watching():
-            while (frame := take_frame(self._received)) is None:
-                self._wait(progress)
-            self._has_booted = True
-            if self._verbose:
-                print(f"guest: {frame} {frame.payload[:40].hex()}", file=sys.stderr)
+            frame = self._next_frame(progress)
             if frame.kind == Kind.FAULT:
-                raise fault_error(frame, self._package)
+                raise self._fault(frame)
+            self._has_booted = True
             if frame.kind == Kind.REFUSED:
                 raise refusal_error(frame)
             if frame.kind not in kinds:
                 raise ProtocolError(f"{frame} was not expected")
             return frame
 
+    def ask(self, request: Frame) -> bytes:
+        """The answer to a request about RAM, which does not count against the deadline."""
+        with self.clock_stopped():
+            self.send(request)
+            return self.receive(Kind.DONE).payload
+
     def read(self, address: int, into: memoryview) -> None:
         """Fills `into` from the guest's RAM."""
+        if self._machine.memory is None:
+            self._follow("Receiving", self._frames.read(address, into), len(into))
+            return
         with self._watching():
             self._machine.memory.read(address, into)
 
     def write(self, address: int, content: memoryview) -> None:
         """Writes to the guest's RAM."""
+        if self._machine.memory is None:
+            self._follow("Sending", self.writing(address, content), len(content))
+            return
         with self._watching():
             self._machine.memory.write(address, content)
 
-    def _wait(self, progress: Progress) -> None:
-        remaining = self._deadline - time.monotonic()
-        if remaining <= 0:
-            raise GuestError(f"the run timed out after {self._allowed:g} s{self._place()}")
-        patience = min(remaining, 3600 if progress is SILENT else _PROGRESS_SECONDS)
-        if not self._poll.poll(patience * 1000):
-            self._show(progress)
-        elif chunk := self._machine.serial.recv(65536):
-            self._received += chunk
-        else:
-            raise ConnectionResetError
+    def writing(self, address: int, content: memoryview) -> Iterator[int]:
+        """Writes by frames, and yields the bytes done after each."""
+        return self._frames.write(address, content)
 
-    def _position(self) -> tuple[int, int]:
-        """The entry and call under way. Reading them does not disturb the guest."""
+    def _ask_and_judge(self, request: Frame) -> tuple[bytes, bool]:
+        before = self._session.repeats
+        return self.ask(request), self._session.repeats == before
+
+    def _follow(self, stage: str, transfer: Iterator[int], size: int) -> None:
+        start = time.monotonic()
+        for done in transfer:
+            if time.monotonic() - start > _LONG_TRANSFER_SECONDS:
+                self._progress.advance(stage, done, size, size_text(size))
+
+    def _next_frame(self, progress: Progress) -> Frame:
+        began = shown = time.monotonic()
+        while True:
+            heard = self._session.heard_at if isinstance(self._session, Session) else began
+            now, silent_until = time.monotonic(), max(began, heard) + self._silence
+            left = min(self._deadline, silent_until) - now
+            patience = min(left, 3600 if progress is SILENT else _PROGRESS_SECONDS)
+            if frame := self._session.poll(max(0, patience)):
+                if self._verbose and frame.payload:
+                    print(f"guest: {frame} {frame.payload[:40].hex()}", file=sys.stderr)
+                return frame
+            if left <= 0:
+                raise self._timed_out(is_silent=now >= silent_until)
+            if time.monotonic() - shown >= _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                self._show(progress)
+
+    def _timed_out(self, *, is_silent: bool) -> GuestError:
+        machine, seconds = self._machine, self._silence if is_silent else self._allowed
+        message = f"the run timed out after {seconds:g} s"
+        if machine.memory is not None:
+            return GuestError(message + self._place())
+        if not is_silent and self._session.position:
+            return GuestError(f"{message}; the guest was last at work{self._place()}")
+        what = "only noise" if self._session.damaged and not self._has_booted else "no answer"
+        return GuestError(
+            f"{message} with {what} from {machine.name}: {machine.checklist}; "
+            "if it is only slow, give a longer --timeout"
+        )
+
+    def _fault(self, frame: Frame) -> GuestError:
+        error = fault_error(frame, self._package)
+        if self._machine.outlives_the_run:
+            return GuestError(f"{error}; the guest has stopped, so reset the board")
+        return error
+
+    def _position(self) -> tuple[int, int] | None:
+        """The entry and call under way. Finding them does not disturb the guest."""
+        if self._machine.memory is None:
+            return self._session.position
         words = bytearray(MONITOR.size)
         self._machine.memory.read(self._package.memory_map.monitor.address, memoryview(words))
         entry, call = MONITOR.unpack(words)
         return entry, call
 
     def _show(self, progress: Progress) -> None:
-        if progress is SILENT:
+        if progress is SILENT or not (position := self._position()):
             return
-        program, (entry, index) = self._package.program, self._position()
+        program, (entry, index) = self._package.program, position
         if call := find_call(program, entry, index):
             if self._pace is None or self._pace.entry is not program.entries[entry]:
                 self._pace = Pace(program.entries[entry], self._started)
             done = self._pace.done(index, time.monotonic())
             progress.advance("Running", done, self._pace.total, one_line(call.module or call.node))
 
+    def _show_text(self, text: bytes) -> None:
+        for line in text.decode(errors="replace").splitlines() if self._verbose else ():
+            print(f"machine: {one_line(line)}", file=sys.stderr)
+
     def _place(self) -> str:
         if not self._has_booted:
             return " before the guest had booted"
         with contextlib.suppress(OSError):
-            return describe_place(find_call(self._package.program, *self._position()))
+            if position := self._position():
+                return describe_place(find_call(self._package.program, *position))
         return ""
-
-    def _ending(self) -> str:
-        """Why the machine has gone."""
-        ending, log = self._machine.exit_text() + self._place(), self._machine.log()
-        package, mcpu = self._package, self._package.options.get("mcpu")
-        given = [f"--{n} {value}" for n in ("mcpu", "vlen") if (value := package.options.get(n))]
-        origin = f" ({one_line(' '.join(given))})" if given else ""
-        is_native = package.board.isa == "host"
-        if is_native and mcpu and self._machine.process.returncode == -signal.SIGILL:
-            return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
-        if extension := self._machine.lacking_extension():
-            return (
-                f"{package.path} was built for the extension {extension}{origin}, which the CPU of "
-                f"{package.board.name} lacks in this QEMU; compile it without that, or use "
-                "another board or a newer QEMU"
-            )
-        return f"{ending}:\n{log}" if log else ending
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -147,7 +236,7 @@ class Link:
         try:
             yield
         except OSError:
-            self._failure = GuestError(self._ending())
+            self._failure = GuestError(self._machine.ending(self._place()))
             raise self._failure from None
         except (GuestError, ProtocolError) as error:
             self._failure = GuestError(str(error))

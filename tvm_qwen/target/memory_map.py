@@ -13,6 +13,7 @@ from tvm_qwen.target.device_tree import PLACEMENTS, Placement, fixed_trees
 
 WEIGHT_ALIGNMENT = 64
 BUNDLE_HEADER_BYTES = 64
+HASH_BYTES, LEAST_CHUNK_BYTES, _MOST_CHUNKS = 8, 16 * 1024, 4096
 _MONITOR_BYTES = 256 * 1024
 _RUNTIME_STACK_BYTES = 64 * 1024
 _GUARD_BYTES = 64 * 1024
@@ -26,7 +27,7 @@ class MemoryMap:
     harts: Natural
     ram: Region
     image: Region
-    # From the bundle's header to the end of the last weight, any holes between them included.
+    # From the bundle's header to the end of `hashes`, any holes between the weights included.
     weights: Region
     # The call under way and the profile, for the host to read.
     monitor: Region
@@ -39,6 +40,8 @@ class MemoryMap:
     # Counted from `weights.address`.
     weight_offsets: tuple[Natural, ...]
     weight_sizes: tuple[Natural, ...]
+    # Room for a hash of each chunk of the weights. Version 1 packages have none.
+    hashes: Region | None = None
 
     def __post_init__(self) -> None:
         require(1 <= self.harts <= MAX_HARTS, f"harts must be from 1 to {MAX_HARTS}")
@@ -69,6 +72,7 @@ class MemoryMap:
         tree, start = placement.tree(self.ram), self.weights.address
         parts = [(name, region) for name, region in self.regions.items() if name != "weights"]
         parts.append(("weights", Region(start, BUNDLE_HEADER_BYTES)))
+        parts += [("weights", self.hashes)] if self.hashes else []
         for offset, size in zip(self.weight_offsets, self.weight_sizes, strict=True):
             parts.append(("weights", Region(start + offset, size)))
         return next((name for name, region in parts if region.overlaps(tree)), None)
@@ -124,7 +128,11 @@ def _lay_out(
     header = space.take(BUNDLE_HEADER_BYTES, PAGE_BYTES)
     space.abandon_below(header.end)
     weights = [space.take(int(size), WEIGHT_ALIGNMENT) for size in weight_sizes]
-    weights_end = max(region.end for region in (header, *weights))
+    space.abandon_below(max(region.end for region in (header, *weights)))
+    chunks = sum(region.size + WEIGHT_ALIGNMENT for region in weights) // LEAST_CHUNK_BYTES
+    # Each hole, and the end, may cut a chunk short.
+    hashes = space.take(HASH_BYTES * (min(chunks, _MOST_CHUNKS) + len(ram.holes) + 2), HASH_BYTES)
+    weights_end = hashes.end
     space.abandon_below(weights_end)
 
     def arena(size: int) -> Region:
@@ -148,6 +156,7 @@ def _lay_out(
         guard_bytes=guard_bytes,
         weight_offsets=tuple(region.address - header.address for region in weights),
         weight_sizes=tuple(region.size for region in weights),
+        hashes=hashes,
         **arenas,
     )
 

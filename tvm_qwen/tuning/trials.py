@@ -35,6 +35,7 @@ class TrialSetup:
     qemu: str | None = None
     verbose: bool = False
     timeout: float = HANG_SECONDS
+    machine: str | None = None
 
     @property
     def counts(self) -> bool:
@@ -48,6 +49,7 @@ class TrialSetup:
         return Guest(
             package,
             qemu=self.qemu,
+            machine=self.machine,
             timeout=self.timeout or None,
             verbose=self.verbose,
             count_instructions=self.counts,
@@ -81,7 +83,7 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="tvm-qwen-") as folder:
         _build_and_run(setup, Path(folder) / "trial", default, candidates, rounds)
     target = setup.options.resolve_target()
-    tools = measured_on(setup.options.resolve_toolchain(), setup.qemu)
+    tools = measured_on(setup.options.resolve_toolchain(), setup.qemu, setup.machine)
     tools["harts"] = str(target.harts)
 
     def outcome(candidate: _Candidate) -> Outcome:

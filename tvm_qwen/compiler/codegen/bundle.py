@@ -2,12 +2,15 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
 from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.package.chunks import Chunks
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.memory_map import MemoryMap
@@ -16,16 +19,28 @@ from tvm_qwen.target.memory_map import MemoryMap
 _HEADER = struct.Struct("<8sQQ16s")
 _MAGIC = b"TQBUNDLE"
 _FORMAT_VERSION = 1
+# In the monitor region, after the entry and the call. It spares the boot its clearing and checking.
+_STAMP_OFFSET, _STAMP = 8, b"fresh weights.bin"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What an image must know of its weights."""
+
+    # A hash of what lies where.
+    id: bytes
+    chunks: Chunks
+    hash_of_hashes: int
 
 
 def write_bundle(
     path: Path, weights: Sequence[Weight], memory_map: MemoryMap, progress: Progress
-) -> bytes:
-    """Loads and writes one weight at a time. Returns the bundle's id: a hash of what lies where."""
+) -> Bundle:
+    """Loads and writes one weight at a time."""
     start = memory_map.weights.address - memory_map.ram.address
     places = zip(weights, memory_map.weight_offsets, memory_map.weight_sizes, strict=True)
     identity = xxhash.xxh3_128()
-    with path.open("wb") as file:
+    with path.open("w+b") as file:
         file.truncate(memory_map.ram.size)
         for done, (weight, offset, size) in enumerate(places):
             progress.advance("Writing weights", done, len(weights), weight.name.partition("#")[0])
@@ -39,8 +54,22 @@ def write_bundle(
         file.write(
             _HEADER.pack(_MAGIC, _FORMAT_VERSION, memory_map.weights.size, identity.digest())
         )
+        chunks = Chunks.of(memory_map)
+        hash_of_hashes = _write_hashes(file, chunks, memory_map.ram.address)
+        file.seek(memory_map.monitor.address - memory_map.ram.address + _STAMP_OFFSET)
+        file.write(_STAMP)
     progress.advance("Writing weights", len(weights), len(weights))
-    return identity.digest()
+    return Bundle(identity.digest(), chunks, hash_of_hashes)
+
+
+def _write_hashes(file: BinaryIO, chunks: Chunks, ram_address: int) -> int:
+    hashes = bytearray()
+    for chunk in chunks.regions:
+        file.seek(chunk.address - ram_address)
+        hashes += struct.pack("<Q", xxhash.xxh64_intdigest(file.read(chunk.size)))
+    file.seek(chunks.hashes_address - ram_address)
+    file.write(hashes)
+    return xxhash.xxh64_intdigest(hashes)
 
 
 def _load(weight: Weight, size: int) -> memoryview:

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
-from tvm_qwen.compiler.codegen.bundle import write_bundle
+import msgspec
+import xxhash
+
+from tvm_qwen.compiler.codegen.bundle import Bundle, write_bundle
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.package import native_images
 from tvm_qwen.package.checksum import checksum
@@ -14,6 +17,7 @@ from tvm_qwen.package.program import Program
 from tvm_qwen.package.staging import staged
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.versions import version_of
+from tvm_qwen.target.board import Region
 from tvm_qwen.target.memory_map import MemoryMap
 from tvm_qwen.target.toolchain import Toolchain, runtime_tree, write_tree
 
@@ -38,12 +42,14 @@ def build_package(
     `sources` go under src/, and `files` by their paths from the top of the package.
     """
     with staged(output) as folder:
-        bundle_id = write_bundle(folder / WEIGHTS, weights, memory_map, progress)
+        bundle = write_bundle(folder / WEIGHTS, weights, memory_map, progress)
 
         progress.advance("Compiling C", 0, 1)
-        sources = {**sources, "tq_config.c": _config_source(memory_map, bundle_id)}
-        generated = {f"src/{name}": text.encode() for name, text in sources.items()}
         runtime = runtime_tree(toolchain.board)
+        made_from = (runtime, dict(sources), memory_map, bundle, toolchain.cpu.features)
+        image_id = xxhash.xxh3_128_digest(msgspec.msgpack.encode(made_from, order="sorted"))
+        sources = {**sources, "tq_config.c": _config_source(memory_map, bundle, image_id)}
+        generated = {f"src/{name}": text.encode() for name, text in sources.items()}
         image = toolchain.link(runtime, generated, progress)
         write_tree(folder, {**files, **runtime, **generated, IMAGE: image})
         if toolchain.board.isa == "host":
@@ -56,7 +62,8 @@ def build_package(
             Metadata(
                 board=toolchain.board.spec,
                 cpu_features=toolchain.cpu.features,
-                bundle_id=bundle_id.hex(),
+                bundle_id=bundle.id.hex(),
+                image_id=image_id.hex(),
                 options=dict(options),
                 tools={**{name: version_of(name) for name in _LIBRARIES}, "cc": toolchain.version},
                 files={str(path.relative_to(folder)): checksum(path) for path in paths},
@@ -71,22 +78,36 @@ def build_package(
         return Package(output, parse(text))
 
 
-def _config_source(memory_map: MemoryMap, bundle_id: bytes) -> str:
+def _config_source(memory_map: MemoryMap, bundle: Bundle, image_id: bytes) -> str:
+    def literal(region: Region) -> str:
+        offset = region.address - memory_map.ram.address
+        return f"{{.offset = {offset:#x}, .size = {region.size:#x}}}"
+
     regions = "".join(
-        f"    .{name} = {{.offset = {region.address - memory_map.ram.address:#x}, "
-        f".size = {region.size:#x}}},\n"
+        f"    .{name} = {literal(region)},\n"
         for name, region in memory_map.regions.items()
         if name != "image"
     )
+    chunks = bundle.chunks
+    spans = "".join(f"    {literal(span)},\n" for span in chunks.spans)
     return f"""\
 /* What this image was built for. Offsets count from the start of RAM. */
 #include "tq_runtime.h"
+
+static const struct tq_region weight_spans[] = {{
+{spans}}};
 
 const struct tq_config tq_config = {{
     .harts = {memory_map.harts},
     .stack_stride = {memory_map.stacks.size // memory_map.harts:#x},
     .guard_bytes = {memory_map.guard_bytes:#x},
 {regions}\
-    .bundle_id = {{{", ".join(map(str, bundle_id))}}},
+    .bundle_id = {{{", ".join(map(str, bundle.id))}}},
+    .image_id = {{{", ".join(map(str, image_id))}}},
+    .chunks.spans = weight_spans,
+    .chunks.span_count = {len(chunks.spans)},
+    .chunks.bytes = {chunks.chunk_bytes:#x},
+    .chunks.hashes = {literal(chunks.hashes)},
+    .chunks.hash_of_hashes = {bundle.hash_of_hashes:#x},
 }};
 """

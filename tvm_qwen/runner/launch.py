@@ -1,0 +1,219 @@
+"""Starts the machine for a package: QEMU, the host board's image, or one of the user's."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from tvm_qwen.package import native_images
+from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments, qemu_of
+from tvm_qwen.package.checksum import copy_sparse
+from tvm_qwen.package.metadata import IMAGE, WEIGHTS
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.qemu_cpu import cpu_arguments, cpu_switches, extensions_in
+from tvm_qwen.runner.boot_flags import DEFAULT_BAUD, BootFlags, uses_own_machine
+from tvm_qwen.runner.command import command_for
+from tvm_qwen.runner.machine import Machine, ProcessMachine
+from tvm_qwen.runner.memory import FileMemory, QtestMemory
+from tvm_qwen.runner.placement import naming_arguments
+from tvm_qwen.runner.qemu import channel_arguments, find_qemu, qemu_version
+from tvm_qwen.runner.serial_port import SerialPort
+from tvm_qwen.system.errors import InputError, TvmQwenError
+from tvm_qwen.system.escaping import one_line
+from tvm_qwen.system.host_limits import usable_memory
+from tvm_qwen.system.process import supervised
+from tvm_qwen.system.text import size_text
+from tvm_qwen.target.device_tree import placement_in
+
+_MEMORY_ACCESS_SECONDS = 60
+_VERSION_SECONDS = 120
+_FIRST_QEMU_TO_MAP_READ_ONLY_FILES = (8, 2)
+
+
+class _Qemu(ProcessMachine):
+    package: Package
+    # What the CPU was asked for, such as "zba=on", and the extension that needs it.
+    switches: Mapping[str, str]
+
+    def _explain(self, ending: str) -> str:
+        refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", self.log())
+        if not (extension := refused and self.switches.get(refused[1])):
+            return super()._explain(ending)
+        return (
+            f"{self.package.path} was built for the extension {extension}{_origin(self.package)}, "
+            f"which the CPU of {self.package.board.name} lacks in this QEMU; compile it without "
+            "that, or use another board or a newer QEMU"
+        )
+
+
+class _Native(ProcessMachine):
+    package: Package
+
+    def _explain(self, ending: str) -> str:
+        if not (self.package.options.get("mcpu") and self.process.returncode == -signal.SIGILL):
+            return super()._explain(ending)
+        origin = _origin(self.package)
+        return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
+
+
+def start_machine(
+    cleanup: contextlib.ExitStack,
+    package: Package,
+    boot: BootFlags,
+    *,
+    gdb: int | None,
+    count_instructions: bool,
+) -> Machine:
+    """Starts or opens a machine that lasts until `cleanup` closes."""
+    command, port = boot.get("machine"), boot.get("serial")
+    if not (uses_own_machine(boot) or package.metadata.image_id):
+        raise InputError(
+            f"{package.path} is from a version that runs only on the QEMU that tvm-qwen starts; "
+            f"compile the model again for {'--machine' if port is None else '--serial'}"
+        )
+    if port is not None:
+        return SerialPort(cleanup, package, os.fspath(port), boot.get("baud") or DEFAULT_BAUD)
+    try:
+        if command is not None:
+            return _start_command(cleanup, package, command)
+        _check_memory(package)
+        if package.board.isa != "host":
+            qemu, timeout = find_qemu(boot.get("qemu")), boot.get("timeout")
+            return _start_qemu(cleanup, package, qemu, timeout, gdb, count_instructions)
+        if gdb is not None or count_instructions:
+            raise InputError("--gdb and counting instructions need QEMU, not the host board")
+        return _start_native(cleanup, package)
+    except OSError as error:
+        raise TvmQwenError(
+            f"cannot start {error.filename or 'the guest'}: {error.strerror}"
+        ) from None
+
+
+def _check_memory(package: Package) -> None:
+    needed, available = package.memory_map.used_bytes, usable_memory()
+    if needed > available:
+        raise TvmQwenError(
+            f"{package.path} needs {size_text(needed)} of memory, but this machine allows "
+            f"{size_text(available)}; compile it with smaller shapes, a lower --max-length "
+            "or --numerics int8"
+        )
+
+
+def _start_command(cleanup: contextlib.ExitStack, package: Package, template: str) -> Machine:
+    if package.board.isa == "host":
+        _check_native_image(package)
+    command, log = command_for(template, package), _nameless_file(cleanup)
+    process = cleanup.enter_context(
+        supervised(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+    )
+    assert process.stdin
+    assert process.stdout
+    line = process.stdout.fileno(), process.stdin.fileno()
+    machine = ProcessMachine(f"--machine {one_line(command[0])}", line, command, process, log)
+    ram, hint = package.memory_map.ram, "" if "{elf}" in template else ", which it does not name"
+    machine.checklist = (
+        f"check that the command boots {{elf}}{hint}, on a {package.board.name} with "
+        f"{size_text(ram.size)} of RAM at {ram.address:#x}, and that its standard input and "
+        "output are the UART; -v shows what it prints"
+    )
+    return machine
+
+
+def _start_qemu(
+    cleanup: contextlib.ExitStack,
+    package: Package,
+    qemu: str,
+    timeout: float | None,
+    gdb: int | None,
+    count: bool,
+) -> Machine:
+    if gdb is not None and not 0 < gdb < 65536:
+        raise InputError(f"--gdb {gdb}: give a port from 1 to 65535")
+    folder, names = package.path.absolute(), qemu_of(package.board)
+    version = qemu_version(qemu, min(timeout or _VERSION_SECONDS, _VERSION_SECONDS))
+    if clash := device_tree_clash(package.memory_map, placement_in(version)):
+        raise InputError(f"{package.path}: QEMU {'.'.join(map(str, version)) or qemu} {clash}")
+    features = (*package.metadata.cpu_features, *extensions_in((folder / IMAGE).read_bytes()))
+    switches = cpu_switches(features, package.vlen, version)
+
+    serial, their_serial = map(cleanup.enter_context, socket.socketpair())
+    memory, their_memory = map(cleanup.enter_context, socket.socketpair())
+    memory.settimeout(min(timeout or _MEMORY_ACCESS_SECONDS, _MEMORY_ACCESS_SECONDS))
+    inherited = [their_serial.fileno(), their_memory.fileno()]
+
+    # A private mapping keeps the guest's stores out of the package. Older versions of QEMU open
+    # the file for writing all the same, so they get a copy of one that is read-only.
+    ram, ram_options = str(folder / WEIGHTS), "share=off,reserve=off"
+    if not os.access(ram, os.W_OK, effective_ids=True):
+        if version >= _FIRST_QEMU_TO_MAP_READ_ONLY_FILES:
+            ram_options += ",readonly=on,rom=off"
+        else:
+            inherited.append(_copy_of_ram(cleanup, folder))
+            ram, ram_options = f"/dev/fd/{inherited[-1]}", "share=on"
+
+    image = str(folder / IMAGE)
+    command = [
+        qemu,
+        *machine_arguments(package.metadata, image, ram, ram_options, count_instructions=count),
+        *cpu_arguments(names, switches),
+        *naming_arguments(version),
+        *channel_arguments(their_serial.fileno(), their_memory.fileno(), gdb),
+    ]
+    log = _nameless_file(cleanup)
+    process = cleanup.enter_context(supervised(command, pass_fds=inherited, stdout=log, stderr=log))
+    their_serial.close()
+    their_memory.close()
+    line = serial.fileno(), serial.fileno()
+    machine = _Qemu("QEMU", line, command, process, log, QtestMemory(memory))
+    machine.package, machine.switches = package, switches
+    return machine
+
+
+def _check_native_image(package: Package) -> None:
+    if not native_images.was_built_here(package.path.absolute() / IMAGE):
+        raise InputError(
+            f"{package.path / IMAGE} is a native program that was not compiled by this user on "
+            "this machine, so it will not be run; compile the model again with --target host"
+        )
+
+
+def _start_native(cleanup: contextlib.ExitStack, package: Package) -> Machine:
+    _check_native_image(package)
+    folder = package.path.absolute()
+    serial, theirs = map(cleanup.enter_context, socket.socketpair())
+    ram, log = _copy_of_ram(cleanup, folder), _nameless_file(cleanup)
+    command = [str(folder / IMAGE), "shared", f"/dev/fd/{ram}"]
+    process = cleanup.enter_context(
+        supervised(command, pass_fds=[ram], stdin=theirs, stdout=theirs, stderr=log)
+    )
+    theirs.close()
+    memory = FileMemory(ram, package.memory_map.ram.address)
+    line = serial.fileno(), serial.fileno()
+    machine = _Native("the host image", line, command, process, log, memory)
+    machine.package = package
+    return machine
+
+
+def _origin(package: Package) -> str:
+    """The flags that chose the package's CPU, in brackets."""
+    given = [f"--{n} {value}" for n in ("mcpu", "vlen") if (value := package.options.get(n))]
+    return f" ({one_line(' '.join(given))})" if given else ""
+
+
+def _copy_of_ram(cleanup: contextlib.ExitStack, folder: Path) -> int:
+    descriptor = _nameless_file(cleanup).fileno()
+    copy_sparse(folder / WEIGHTS, descriptor)
+    return descriptor
+
+
+def _nameless_file(cleanup: contextlib.ExitStack) -> IO[bytes]:
+    """A file that nothing can leave behind, and that needs no disk where the system allows."""
+    if hasattr(os, "memfd_create"):
+        return cleanup.enter_context(os.fdopen(os.memfd_create("tvm-qwen"), "r+b"))
+    return cleanup.enter_context(tempfile.TemporaryFile())
