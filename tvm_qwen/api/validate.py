@@ -8,6 +8,7 @@ from typing import Unpack
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.options import CompileFlags
+from tvm_qwen.generation.text_file import TextFile
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import is_language_model
 from tvm_qwen.reports import validation as reports
@@ -22,6 +23,7 @@ from tvm_qwen.validation.comparison import Comparison
 from tvm_qwen.validation.reference import Reference
 from tvm_qwen.validation.result import Validation
 from tvm_qwen.validation.sample_inputs import sample_filler
+from tvm_qwen.validation.text_inputs import LEAST_TEXT_TOKENS, text_inputs
 from tvm_qwen.validation.tolerance import Tolerance, check_limits
 
 
@@ -30,6 +32,8 @@ def validate(
     inputs: Inputs | None = None,
     *,
     reference: str | os.PathLike[str] | None = None,
+    text: str | os.PathLike[str] | None = None,
+    tokens: int | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     max_kl: float | None = None,
@@ -44,7 +48,10 @@ def validate(
     progress: Progress = SILENT,
     **flags: Unpack[CompileFlags],
 ) -> Validation:
-    """Compares a package with the `reference` model, or a model's cached package with itself."""
+    """Compares a package with the `reference` model, or a model's cached package with itself.
+
+    The first `tokens` of the file `text` take the place of `inputs`, and give perplexities too.
+    """
     if report is not None:
         reports.withdraw(Path(report))
     check_limits(atol=atol, rtol=rtol, max_kl=max_kl)
@@ -52,7 +59,8 @@ def validate(
         qemu=qemu, machine=machine, serial=serial, baud=baud, timeout=timeout, verbose=verbose
     )
     check_boot_flags(boot)
-    given = Given.of(inputs)
+    _check_text_flags(inputs, text, tokens)
+    given, text_file = Given.of(inputs), None if text is None else TextFile.read(text)
     if isinstance(source, Package) or is_package(source):
         package = package_for(source, progress, **flags)
         if reference is None:
@@ -67,17 +75,28 @@ def validate(
         find_qemu(qemu)
 
     other = open_reference(model, package, progress)
+    if text_file:
+        given = text_inputs(package, text_file, tokens, progress)
     arrays = checked_inputs(package, given, sample_filler(package, other))
     made = [name for name in arrays if name not in given.arrays and arrays[name].size]
     if made and inputs is not None:
         progress.note(f"Not given, and so made up: {', '.join(map(repr, made))}.")
     tolerance = Tolerance.of(package.options.get("numerics"), atol, rtol, max_kl)
     guest = RecordingGuest(package, progress=progress, **boot)
-    comparison = Comparison(guest, other, arrays, tolerance, progress)
+    comparison = Comparison(guest, other, arrays, tolerance, progress, is_text=text is not None)
     result = comparison.result(os.fspath(reference), per_layer=per_layer)
     if report is not None:
         reports.publish(Path(report), result, model, arrays, boot, progress)
     return result
+
+
+def _check_text_flags(inputs: object, text: object, tokens: int | None) -> None:
+    if text is not None and inputs is not None:
+        raise InputError("--text and --inputs both say what to run; give one of them")
+    if tokens is not None and text is None:
+        raise InputError("--tokens says how much of a text to take; name one with --text FILE")
+    if tokens is not None and tokens < LEAST_TEXT_TOKENS:
+        raise InputError(f"--tokens {tokens}: give {LEAST_TEXT_TOKENS} or more")
 
 
 def _with_shapes_of(inputs: Mapping[str, Array], model: Path, flags: CompileFlags) -> CompileFlags:

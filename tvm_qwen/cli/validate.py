@@ -11,6 +11,7 @@ from tvm_qwen.reports import validation_text as summary
 from tvm_qwen.reports.validation import HTML_FILE, withdraw
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.result import Validation
+from tvm_qwen.validation.text_inputs import DEFAULT_TOKENS, LEAST_TEXT_TOKENS
 from tvm_qwen.validation.tolerance import DEFAULT_ATOL, DEFAULT_MAX_KL
 
 EXIT_STATUS = {"PASS": 0, "FAIL": 1, "PARTIAL": 3}
@@ -21,6 +22,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("source", metavar="PACKAGE|MODEL", help=flags.PACKAGE_OR_MODEL_HELP)
     add("--reference", metavar="MODEL", help="what to compare with (default: MODEL itself)")
     add("-i", "--inputs", metavar="IN.npz", help="default: made to suit the model")
+    add("--text", metavar="FILE", help="run on this text, and give its perplexity too")
+    add(
+        "--tokens",
+        type=flags.integer(LEAST_TEXT_TOKENS),
+        metavar="N",
+        help=f"take the first N tokens of the text (default: {DEFAULT_TOKENS})",
+    )
     add("--atol", type=float, metavar="X", help=f"absolute tolerance (default: {DEFAULT_ATOL})")
     add("--rtol", type=float, metavar="X", help="relative tolerance (default: 0)")
     add("--max-kl", type=float, metavar="X", help=f"for logits (with int8: {DEFAULT_MAX_KL})")
@@ -35,6 +43,8 @@ def execute(args: Namespace, console: Console) -> int:
         args.source,
         args.inputs,
         reference=args.reference,
+        text=args.text,
+        tokens=args.tokens,
         atol=args.atol,
         rtol=args.rtol,
         max_kl=args.max_kl,
@@ -74,5 +84,8 @@ def show(result: Validation, console: Console) -> None:
             console.print(question)
             console.table(rows, header)
             console.print()
+    if table := summary.text_table(result):
+        console.table(table.rows, table.header)
+        console.print()
     for line in (*summary.remarks(result), f"{result.verdict}: {summary.reason(result)}"):
         console.print(line)

@@ -96,6 +96,9 @@ def _page(
             page.paragraph(question)
             failed = [index for index, output in enumerate(outputs) if output.failure]
             page.table(*summary.output_table(outputs), marked=failed)
+    if table := summary.text_table(result):
+        page.heading("Text")
+        page.table(*table)
     if result.nodes:
         _add_layers(page, result.nodes, result.first_divergence)
 

@@ -102,13 +102,31 @@ def output_table(outputs: Sequence[OutputCheck]) -> Table:
                 shape_text(output.at) if output.at is not None else "-",
                 _error(output.real_error),
                 _error(output.padded_error),
-                "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
+                _share(output.top1_agreement),
                 _error(output.mean_kl),
                 _error(output.worst_kl)
                 + f" at {output.worst_kl_position}" * (output.worst_kl is not None),
                 "fails" if output.failure else "passes",
             ]
             for output in outputs
+        ],
+    )
+
+
+def text_table(result: Validation) -> Table | None:
+    if not (text := result.text):
+        return None
+    numerics = result.package.options.get("numerics")
+    return Table(
+        [f"on {counted(text.tokens, 'token')} of text", "perplexity", "mean KL", "top-1"],
+        [
+            ["the model as it is", f"{text.reference_perplexity:.3f}", "-", "-"],
+            [
+                f"the package, in {numerics}",
+                f"{text.perplexity:.3f}",
+                _error(result.mean_kl),
+                _share(result.top1_agreement),
+            ],
         ],
     )
 
@@ -143,6 +161,10 @@ def worst_by_layer(nodes: Sequence[NodeCheck]) -> list[NodeCheck]:
 
 def _error(value: float | None) -> str:
     return "-" if value is None else f"{value:.2e}"
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
 
 
 def _without_empty_columns(header: list[str], rows: list[list[str]]) -> Table:

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tvm_qwen.package.signature import TOKEN_IDS
 from tvm_qwen.runner.faults import GuestError
 from tvm_qwen.runner.forward import RecordingGuest
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.text import counted, shape_text
+from tvm_qwen.validation.distributions import TextLikelihood
 from tvm_qwen.validation.expectation import Expectation
 from tvm_qwen.validation.layers import LayerComparison
 from tvm_qwen.validation.outputs import OutputCheck, OutputComparison
@@ -35,12 +37,15 @@ class Comparison:
         inputs: Mapping[str, Array],
         tolerance: Tolerance,
         progress: Progress,
+        *,
+        is_text: bool = False,
     ) -> None:
         self._guest, self._package, self._reference = guest, guest.package, reference
         self._tolerance, self._progress = tolerance, progress
         self._trial, self._padding = plan_trial(guest.package, inputs), Padding.of(inputs)
-        self._outputs, self._as_compiled = _Tally(self._padding), _Tally(self._padding)
-        self._same_experts = _Tally(self._padding)
+        self._text = TextLikelihood(inputs[TOKEN_IDS][0]) if is_text else None
+        self._outputs = _Tally(self._padding, self._text)
+        self._as_compiled, self._same_experts = _Tally(self._padding), _Tally(self._padding)
         self._entries: Counter[str] = Counter()
         self._unchecked: list[str] = []
         self._seconds: dict[str, float] = {}
@@ -74,6 +79,7 @@ class Comparison:
             kernels=layers.kernels if layers else None,
             entries=dict(self._entries),
             not_run=(*idle, *(item for part in parts if part for item in part.not_run)),
+            text=self._text.finish() if self._text else None,
         )
 
     def _run_references(self, layers: LayerComparison | None) -> Expectation | None:
@@ -152,8 +158,8 @@ class Comparison:
 class _Tally:
     """The parts of a trial against one reference."""
 
-    def __init__(self, padding: Padding) -> None:
-        self._padding = padding
+    def __init__(self, padding: Padding, text: TextLikelihood | None = None) -> None:
+        self._padding, self._text = padding, text
         self._parts: dict[str, OutputComparison | OutputCheck] = {}
 
     def add(self, piece: Piece, expected: Expected, tolerance: Tolerance) -> None:
@@ -167,6 +173,8 @@ class _Tally:
             self._parts[piece.part] = OutputComparison(*described, padded, tolerance)
         if isinstance(comparison := self._parts[piece.part], OutputComparison):
             comparison.add(piece.values, wanted)
+            if self._text:
+                self._text.add(piece.values, wanted)
 
     def share(self, piece: Piece, other: "_Tally") -> None:
         self._parts[piece.part] = other._parts[piece.part]

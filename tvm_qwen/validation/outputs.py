@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.difference import Block, blocks, rounding
+from tvm_qwen.validation.distributions import kl_divergence
 from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR, Tolerance
 
 
@@ -114,7 +115,7 @@ class OutputComparison:
         self._error_squares += float(np.square(error).sum())
         self._size_squares += float(np.square(block.size).sum())
         if self._is_logits:
-            self._divergences[rows] = _kl_divergence(block.expected, block.actual)
+            self._divergences[rows] = kl_divergence(block.expected, block.actual)
 
     def _failure(self, error: float, relative: float, mean_kl: float | None) -> str | None:
         tolerance, of_all = self._tolerance, f"of {math.prod(self._shape):,} values"
@@ -128,16 +129,3 @@ class OutputComparison:
         if tolerance.atol is None and mean_kl is None and relative > MAX_RELATIVE_ERROR:
             return f"the relative error is {relative:.1%}, over {MAX_RELATIVE_ERROR:.0%}"
         return None
-
-
-def _kl_divergence(expected: Array, actual: Array) -> Array:
-    """Of each row. A logit of -inf is ordinary, and NaN gives NaN."""
-    with np.errstate(invalid="ignore"):
-        log_p, log_q = _log_softmax(expected), _log_softmax(actual)
-        terms = np.where(log_p == -np.inf, 0, np.exp(log_p) * (log_p - log_q))
-    return np.asarray(np.maximum(terms.sum(axis=1), 0))
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))

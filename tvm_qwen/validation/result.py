@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tvm_qwen.package.package import Package
+from tvm_qwen.validation.distributions import Perplexities
 from tvm_qwen.validation.node_check import NodeCheck, first_divergence
 from tvm_qwen.validation.outputs import OutputCheck
 from tvm_qwen.validation.tolerance import Tolerance
@@ -20,7 +21,7 @@ class Validation:
     model: str
     reference: str
     tolerance: Tolerance
-    # For the given inputs, against the model as it is. With `int8`: what quantising cost.
+    # For the given inputs, against the model as it is. If it is quantised: what that cost.
     outputs: tuple[OutputCheck, ...]
     # None without `per_layer`.
     nodes: tuple[NodeCheck, ...] | None
@@ -37,6 +38,8 @@ class Validation:
     entries: Mapping[str, int] = dataclasses.field(default_factory=dict)
     # What could not be made to run. It leaves the verdict as it is.
     not_run: tuple[str, ...] = ()
+    # Where the input was a text.
+    text: Perplexities | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -50,6 +53,28 @@ class Validation:
         return max((output.max_abs_error for output in self.outputs), default=None)
 
     @property
+    def lead(self) -> OutputCheck | None:
+        """The logits, or else the first output."""
+        logits = next((output for output in self.outputs if output.mean_kl is not None), None)
+        return logits or next(iter(self.outputs), None)
+
+    @property
+    def mean_kl(self) -> float | None:
+        return self.lead.mean_kl if self.lead else None
+
+    @property
+    def top1_agreement(self) -> float | None:
+        return self.lead.top1_agreement if self.lead else None
+
+    @property
+    def perplexity(self) -> float | None:
+        return self.text.perplexity if self.text else None
+
+    @property
+    def reference_perplexity(self) -> float | None:
+        return self.text.reference_perplexity if self.text else None
+
+    @property
     def first_divergence(self) -> NodeCheck | None:
         is_wrong = any(output.failure for output in self.as_compiled)
         return first_divergence(self.kernels or (), self.nodes or (), is_wrong)
@@ -61,15 +86,15 @@ class Validation:
         return [check for check in checks if check.failure]
 
     def to_json(self) -> dict[str, Any]:
-        logits = next((output for output in self.outputs if output.mean_kl is not None), None)
-        lead = logits or next(iter(self.outputs), None)
+        lead = self.lead
         result: dict[str, Any] = {
             "verdict": self.verdict,
             "max_abs_error": self.max_abs_error,
-            "top1_agreement": lead and lead.top1_agreement,
-            "mean_kl": lead and lead.mean_kl,
+            "top1_agreement": self.top1_agreement,
+            "mean_kl": self.mean_kl,
             "worst_kl": lead and lead.worst_kl,
             "worst_kl_position": lead and lead.worst_kl_position,
+            **(dataclasses.asdict(self.text) if self.text else {}),
             "reference": self.reference,
             "atol": self.tolerance.atol,
             "rtol": self.tolerance.rtol,
