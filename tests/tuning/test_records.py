@@ -12,7 +12,8 @@ from one_matmul import DEPTH, ROWS, SHAPE, save_model
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.recorded import Recorded, shipped_files
 from tvm_qwen.compiler.records import Record, TargetName, append_records, read_records
-from tvm_qwen.measure.slices import ROW_OPERATORS, KernelSlice
+from tvm_qwen.measure.slices import KernelSlice
+from tvm_qwen.measure.workload import choice_for
 from tvm_qwen.schedules.choices import Chooser, MatmulPlan, RowShape
 from tvm_qwen.schedules.trace import Step, Trace
 from tvm_qwen.system.errors import InputError, TvmQwenError
@@ -244,9 +245,11 @@ def test_the_shipped_records_all_apply_and_claim_a_gain():
 def test_a_shipped_record_still_executes_fewer_instructions_than_the_default():
     """Counted anew, so it fails when the rules have caught up with the records."""
     records = [record for file in shipped_files() for record in read_records(file, SILENT)]
-    counted = [r for r in records if r.objective == "instructions" and r.shape[0] in ROW_OPERATORS]
+    counted = [r for r in records if r.objective == "instructions" and hasattr(r.shape, "depth")]
     record = min(counted, key=lambda record: record.ratio)
     setup = TrialSetup(CompileOptions(harts=1, vlen=record.target.vlen), "instructions")
-    default = KernelSlice("standard", record.shape, record.shape, None)
+    shape, rules = record.shape, Chooser(setup.options.resolve_target())
+    choice = choice_for(rules, (shape._replace(rows=1), shape), shape)
+    default = KernelSlice("standard", shape, shape._replace(columns=256), choice)
     ((again, _),) = measure(setup, default, [record.trace], 1)
     assert again.ratio < 1

@@ -57,6 +57,12 @@ def test_the_cost_model_learns_what_is_fast():
     assert sum(not trace.decisions["winograd"] for trace in search.propose(12)) >= 11
 
 
+def test_what_won_in_another_task_is_tried_first():
+    hints = [Trace((("run", 4),)), Trace((("rows_per_task", 64), ("row_tile", 2)))]
+    search = Search(Designs(kernel(ROW), SCALAR, PlainSpace(ROW), ()), "random", Learner(), 0)
+    assert search.propose(3, hints)[0].decisions == {"rows_per_task": 4, "row_tile": 2}
+
+
 def test_a_small_space_runs_out():
     search = Search(Designs(kernel(ROW), SCALAR, PlainSpace(ROW), ()), "xgb", Learner(), 0)
     found = [tuple(trace.decisions.values()) for trace in search.propose(10)]

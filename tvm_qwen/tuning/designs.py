@@ -64,6 +64,18 @@ class Designs:
             self._candidates[key] = trace.deciding(drawn if rule else self._space.fitted(drawn))
         return self._candidates[key]
 
+    def nearest(self, other: Trace) -> Trace | None:
+        """The candidate that is most like another task's, if that is of the same rule of ours."""
+        names = self._traces[0].decisions
+        if other.steps or other.decisions.keys() != names.keys():
+            return None
+        _, *samples = _samples(self.schedules[0].trace)
+        values = (
+            min(map(int, step.attrs[0]), key=lambda value: abs(value - other.decisions[name]))
+            for name, step in zip(names, samples, strict=True)
+        )
+        return self._candidate(0, *values)
+
     def everything(self) -> list[Trace]:
         """All candidates of our own rule."""
         options = (map(int, step.attrs[0]) for step in _samples(self.schedules[0].trace))

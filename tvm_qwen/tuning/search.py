@@ -77,9 +77,14 @@ class Search:
         self._database = ms.database.MemoryDatabase()
         self._context.pre_tuning(_UNBOUNDED, _DRAWS, designs.schedules, self._database, self._model)
 
-    def propose(self, count: int) -> list[Trace]:
-        """The most promising traces that have not been tried: fewer, if the space runs out."""
-        proposed: list[Trace] = []
+    def propose(self, count: int, hints: Sequence[Trace] = ()) -> list[Trace]:
+        """The most promising traces that have not been tried: fewer, if the space runs out.
+
+        `hints` are what won in other tasks, and up to a third of the traces follow them.
+        """
+        alike = dict.fromkeys(filter(None, map(self._designs.nearest, hints)))
+        proposed = [trace for trace in alike if trace not in self._seen][: count // 3]
+        self._seen.update(proposed)
         fruitless = 0
         while len(proposed) < count and fruitless < _FRUITLESS_ROUNDS:
             with signals.held():

@@ -47,6 +47,7 @@ class Session:
         self._target = self.setup.options.resolve_target()
         self._learner = Learner()
         self.measured = 0
+        self._winners: list[Record] = []
 
     def search(
         self, task: Task, known: Sequence[Record], trials: int, now: Recorded
@@ -60,9 +61,10 @@ class Session:
         # Every ratio is to the first plugin that takes the kernel, or else to our own default.
         default = designs.defaults[min(1, len(designs.defaults) - 1)]
         search.learn([(default, 1.0), *((record.trace, record.ratio) for record in tried)])
+        hints = [record.trace for record in sorted(self._winners, key=lambda r: r.ratio)]
         stage = f"Task {task.index}: {task.name}"
         while (wanted := min(trials - len(tried), self.patience - _since_gain(tried))) > 0:
-            batch = search.propose(int(min(wanted, max(BATCH, self.executor.width))))
+            batch = search.propose(int(min(wanted, max(BATCH, self.executor.width))), hints)
             if not batch:
                 break
             for record, _ in self._measure(task, batch, _TRIAL_ROUNDS, apart=True):
@@ -97,6 +99,7 @@ class Session:
                 final.winner([o for o in outcomes if o.record.trace == in_force.trace]) or standing
             )
         challenger = final.winner(outcomes)
+        self._winners += [challenger] if challenger else []
         return Verdict(standing, None if challenger is standing else challenger)
 
     def _measure(
