@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tvm_qwen.compiler.extensions import Extensions
+from tvm_qwen.compiler.frontend.source import with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.pipeline import read
@@ -74,7 +75,7 @@ def bench(
     `against` is a C file to take the place of the hand-written rivals. `full` times whole
     kernels, not slices. `count_instructions` gives instructions in place of time.
     """
-    options = CompileOptions(**flags)
+    options = CompileOptions(**with_defaults(model, flags))
     refuse_serial("bench", serial, baud)
     boot = BootFlags(qemu=qemu, machine=machine, timeout=timeout, verbose=verbose)
     check_boot_flags(boot, count_instructions=count_instructions)

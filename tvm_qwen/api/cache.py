@@ -10,7 +10,7 @@ from typing import Unpack
 import filelock
 
 from tvm_qwen.api.cache_key import CacheKey
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.frontend.source import resolve, with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.package.metadata import IMAGE, METADATA
 from tvm_qwen.package.package import Package
@@ -46,7 +46,9 @@ def is_package(source: PackageOrModel) -> bool:
     names = set()
     with contextlib.suppress(OSError):
         names = set(os.listdir(source))  # noqa: PTH208 (Path would read "" as ".")
-    has_model = "config.json" in names or any(name.lower().endswith(".onnx") for name in names)
+    has_model = "config.json" in names or any(
+        name.lower().endswith((".onnx", ".gguf")) for name in names
+    )
     return {METADATA, IMAGE} <= names or (bool({METADATA, IMAGE} & names) and not has_model)
 
 
@@ -74,6 +76,7 @@ def clear() -> None:
 
 
 def _cached(model: Path, flags: CompileFlags, progress: Progress) -> Package:
+    flags = with_defaults(model, flags)
     options = CompileOptions(**flags)
     # Settled once, since what `auto` means can change too.
     flags = flags | {"harts": load_board(options.target).resolve_harts(options.harts)}

@@ -9,6 +9,7 @@ import tvm
 
 from tvm_qwen.compiler.extensions import Extensions, Pass
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
+from tvm_qwen.compiler.frontend.source import with_defaults
 from tvm_qwen.compiler.options import IMPORT_FLAGS, CompileFlags, CompileOptions
 from tvm_qwen.compiler.pipeline import CompileResult, build, design, read
 from tvm_qwen.package.staging import check_destination
@@ -33,7 +34,11 @@ def compile(  # noqa: A001
     if isinstance(model, tvm.IRModule):
         model = RelaxModel(model)
     options = CompileOptions(
-        **(_with_flags_of(model, flags) if isinstance(model, RelaxModel) else flags)
+        **(
+            _with_flags_of(model, flags)
+            if isinstance(model, RelaxModel)
+            else with_defaults(model, flags)
+        )
     )
     check_destination(Path(output))
     toolchain = options.resolve_toolchain()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import msgspec
 
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.frontend.source import resolve, with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
@@ -121,7 +121,8 @@ def inspect(
         found = Inspection(package, package.board.name, *described, package.vlen)
         return _with_estimate(found, package, chip, prompt_tokens) if estimate else found
 
-    options, path = CompileOptions(**flags), resolve(os.fspath(source), progress)
+    options = CompileOptions(**with_defaults(source, flags))
+    path = resolve(os.fspath(source), progress)
 
     from tvm_qwen.compiler.extensions import Extensions
     from tvm_qwen.compiler.pipeline import design, read

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from tvm_qwen.compiler.frontend.model import import_model
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.frontend.source import resolve, with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.system.progress import SILENT, Progress
 
@@ -15,6 +15,7 @@ def load(
     model: str | os.PathLike[str], *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
 ) -> RelaxModel:
     """A model as a Relax `.module` and its lazy `.weights`, for `compile` with these flags."""
+    flags = with_defaults(model, flags)
     options = CompileOptions(**flags)
     imported = import_model(resolve(os.fspath(model), progress), options, progress)
     return dataclasses.replace(imported.to_relax(), flags=flags)

@@ -9,6 +9,7 @@ from typing import Unpack, get_args
 
 from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.frontend.source import with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.pipeline import read
@@ -36,7 +37,7 @@ from tvm_qwen.tuning.whole_model import WholeModel
 def list_tasks(
     model: str | os.PathLike[str], *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
 ) -> list[Task]:
-    options = CompileOptions(**flags)
+    options = CompileOptions(**with_defaults(model, flags))
     extensions = Extensions.of(options.plugins)
     return _tasks(read(model, options, extensions, progress), options, extensions.rules, progress)
 
@@ -76,7 +77,7 @@ def tune(
     `early_stopping` ends a task after so many trials in a row with no gain. `objective` is what
     is minimised: QEMU's wall time, or the exact count of instructions on one hart.
     """
-    options, path = CompileOptions(**flags), Path(output)
+    options, path = CompileOptions(**with_defaults(model, flags)), Path(output)
     refuse_serial("tune", serial, baud)
     boot = BootFlags(qemu=qemu, machine=machine, timeout=timeout or None)
     check_boot_flags(boot, count_instructions=objective == "instructions")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.frontend.source import is_checkpoint, resolve
 from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.generation.text_file import TextFile
 from tvm_qwen.package.package import Package
@@ -101,7 +101,7 @@ def _check_text_flags(inputs: object, text: object, tokens: int | None) -> None:
 
 def _with_shapes_of(inputs: Mapping[str, Array], model: Path, flags: CompileFlags) -> CompileFlags:
     """Lets the given arrays fix an ONNX file's symbolic shapes, if no flag does."""
-    if not inputs or model.is_dir() or flags.get("input_shapes"):
+    if not inputs or is_checkpoint(model) or flags.get("input_shapes"):
         return flags
     from tvm_qwen.compiler.frontend.onnx.model import read_model
 
@@ -114,13 +114,13 @@ def _with_shapes_of(inputs: Mapping[str, Array], model: Path, flags: CompileFlag
 
 
 def open_reference(model: Path, package: Package, progress: Progress) -> Reference:
-    if model.is_dir() != is_language_model(package.extras):
-        kind = "an ONNX file" if model.is_dir() else "a checkpoint"
+    if is_checkpoint(model) != is_language_model(package.extras):
+        kind = "an ONNX file" if is_checkpoint(model) else "a checkpoint"
         raise InputError(
             f"{package.path} was compiled from {kind}, and --reference {model} is not one; "
             "give the model that it was compiled from"
         )
-    if model.is_dir():
+    if is_checkpoint(model):
         from tvm_qwen.validation.checkpoint_reference import CheckpointReference
 
         return CheckpointReference(model, package, progress)

@@ -16,7 +16,7 @@ from tvm_qwen.runner.boot_flags import DEFAULT_BAUD, BootFlags
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.target.board import VLENS
 
-MODEL_HELP = "an .onnx file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
+MODEL_HELP = "an .onnx or .gguf file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
 PACKAGE_HELP = "a folder that `compile` wrote"
 PACKAGE_OR_MODEL_HELP = f"{PACKAGE_HELP}, {MODEL_HELP}"
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import LOGITS, TOKEN_IDS
@@ -24,14 +24,14 @@ class CheckpointReference:
     name = "NumPy in float64"
     output_names: tuple[str, ...] = (LOGITS,)
 
-    def __init__(self, folder: Path, package: Package, progress: Progress) -> None:
-        self._checkpoint, self._progress = Checkpoint.open(folder, progress), progress
+    def __init__(self, model: Path, package: Package, progress: Progress) -> None:
+        self._checkpoint, self._progress = open_checkpoint(model, progress), progress
         self._rounding: Rounding = Matrix
         self.routes: Routes = {}
         ours, theirs = LanguageModel.of(package).vocab_size, self._checkpoint.config.vocab_size
         if ours != theirs:
             raise InputError(
-                f"{folder} has a vocabulary of {theirs:,}, and {package.path} one of {ours:,}; "
+                f"{model} has a vocabulary of {theirs:,}, and {package.path} one of {ours:,}; "
                 "give the model that it was compiled from"
             )
 

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from tvm_qwen.compiler.frontend.gguf.parts import is_gguf, parts_of
 from tvm_qwen.package.checksum import checksum, remembered
 from tvm_qwen.system.errors import reading
 from tvm_qwen.system.progress import SILENT, Progress
@@ -16,16 +17,18 @@ _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".b
 
 
 def model_hashes(model: Path, progress: Progress = SILENT) -> dict[str, str]:
-    """The XXH3-128 of each file that makes up an ONNX model or a checkpoint."""
+    """The XXH3-128 of each file that makes up a model."""
     return {name: content_hash(path, progress) for name, path in model_files(model).items()}
 
 
 def model_files(model: Path) -> dict[str, Path]:
-    """An ONNX file and then its data, or all that may be part of a checkpoint."""
+    """An ONNX file and its data, a GGUF file's parts, or all that may be in a checkpoint."""
     with reading(model):
         if model.is_dir():
             paths = (p for p in sorted(model.iterdir()) if p.suffix in _CHECKPOINT_SUFFIXES)
             return {path.name: path for path in paths if path.is_file()} | _shards(model)
+        if is_gguf(model):
+            return {path.name: path for path in parts_of(model)}
 
         from tvm_qwen.compiler.frontend.onnx.model import read_model
 

@@ -11,6 +11,7 @@ from tvm_qwen.compiler.frontend.checkpoint.decoder import Capacity, blocks_for, 
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
 from tvm_qwen.compiler.frontend.relax.reader import read_module
 from tvm_qwen.compiler.frontend.relax.writer import write_module
+from tvm_qwen.compiler.frontend.source import is_checkpoint
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
@@ -33,8 +34,8 @@ class Model:
 
 
 def import_model(path: Path, options: CompileOptions, progress: Progress = SILENT) -> Model:
-    """`path` is an ONNX file or a checkpoint's folder, as `source.resolve` gives."""
-    if not path.is_dir():
+    """`path` is what `source.resolve` gives."""
+    if not is_checkpoint(path):
         if flags := options.checkpoint_flags:
             raise InputError(
                 f"{flags[0]} is for checkpoints, and {path} is an ONNX file; "
@@ -49,7 +50,7 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
             f"--input-shapes is for ONNX files, and {path} is a checkpoint; "
             "--max-length and --max-batch set its sizes"
         )
-    checkpoint = Checkpoint.open(path, progress)
+    checkpoint = open_checkpoint(path, progress)
     capacity = _capacity(options, checkpoint.config.max_positions)
     facts = {
         "vocab_size": checkpoint.config.vocab_size,
@@ -62,6 +63,16 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
     files = checkpoint.text_files(progress)
     entries = decoder_entries(checkpoint, capacity)
     return Model(entries, {"language_model": facts}, files)
+
+
+def open_checkpoint(path: Path, progress: Progress = SILENT) -> Checkpoint:
+    """A checkpoint's folder, or a GGUF file."""
+    if path.is_dir():
+        return Checkpoint.open(path, progress)
+
+    from tvm_qwen.compiler.frontend.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint.open(path, progress)
 
 
 def _capacity(options: CompileOptions, max_positions: int) -> Capacity:

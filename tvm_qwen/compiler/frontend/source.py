@@ -1,17 +1,22 @@
-"""Finds what a MODEL argument names: an ONNX file, a checkpoint folder or a hub id."""
+"""Finds what a MODEL argument names: an ONNX or GGUF file, a checkpoint folder or a hub id."""
 
+import os
 import re
 from pathlib import Path
 
+from tvm_qwen.compiler.frontend.gguf.parts import is_gguf, parts_of
+from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.system.errors import InputError, os_errors
 from tvm_qwen.system.progress import SILENT, Progress
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_WHAT_A_MODEL_IS = "an .onnx file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
+_WHAT_A_MODEL_IS = (
+    "an .onnx or .gguf file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
+)
 
 
 def resolve(model: str | Path, progress: Progress = SILENT) -> Path:
-    """The .onnx file or the checkpoint folder, downloaded if need be. A local path comes first."""
+    """The file or the checkpoint folder, downloaded if need be. A local path comes first."""
     if model == "":  # which Path would read as the current folder
         raise InputError(f"The model's name is empty. Give {_WHAT_A_MODEL_IS}.")
     path = Path(model)
@@ -20,18 +25,37 @@ def resolve(model: str | Path, progress: Progress = SILENT) -> Path:
             return _model_in(path)
         exists = path.is_file()
 
-    if exists and _is_onnx(path):
+    if exists and (_is_onnx(path) or is_gguf(path)):
         return path
     if exists and (path.suffix == ".safetensors" or path.name == "config.json"):
         raise InputError(f"{path} is one part of a checkpoint. Give its folder, {path.parent}.")
     if exists:
         raise InputError(f"{path} is not a model that can be read. Give {_WHAT_A_MODEL_IS}.")
-    if _is_onnx(path) or not _HUB_ID.fullmatch(str(model)):
+    if _is_onnx(path) or is_gguf(path) or not _HUB_ID.fullmatch(str(model)):
         raise InputError(f"{model} does not exist. Give {_WHAT_A_MODEL_IS}.")
 
     from tvm_qwen.compiler.frontend.hub import download
 
     return download(str(model), progress)
+
+
+def is_checkpoint(model: Path) -> bool:
+    """Whether what `resolve` gave is a language model's config and weights, and not a graph."""
+    return model.is_dir() or is_gguf(model)
+
+
+def with_defaults(model: str | os.PathLike[str], flags: CompileFlags) -> CompileFlags:
+    """Adds what a model sets for itself where the user did not: a GGUF file's numerics."""
+    if "numerics" in flags or not os.path.exists(model):  # noqa: PTH110 (never raises)
+        return flags
+    if not is_gguf(path := resolve(Path(model))):
+        return flags
+
+    from tvm_qwen.compiler.frontend.gguf.files import GgufFiles
+    from tvm_qwen.compiler.frontend.gguf.quantized import default_numerics
+
+    numerics = default_numerics(GgufFiles.open(path).tensors)
+    return flags | {"numerics": numerics} if numerics else flags
 
 
 def _is_onnx(path: Path) -> bool:
@@ -41,12 +65,14 @@ def _is_onnx(path: Path) -> bool:
 def _model_in(folder: Path) -> Path:
     files = sorted(folder.iterdir())
     graphs = [path for path in files if _is_onnx(path)]
-    # Exporters put a config.json beside their ONNX file.
-    if graphs and not any(path.suffix == ".safetensors" for path in files):
-        if len(graphs) > 1:
-            names = ", ".join(path.name for path in graphs)
-            raise InputError(f"{folder} holds several ONNX files. Give one of them: {names}.")
-        return graphs[0]
+    ggufs = sorted({parts_of(path)[0] for path in files if is_gguf(path)})
+    # Exporters put a config.json beside their file.
+    if (graphs or ggufs) and not any(path.suffix == ".safetensors" for path in files):
+        kind, models = ("ONNX", graphs) if graphs else ("GGUF", ggufs)
+        if len(models) > 1:
+            names = ", ".join(path.name for path in models)
+            raise InputError(f"{folder} holds several {kind} files. Give one of them: {names}.")
+        return models[0]
     if folder / "config.json" not in files:
         raise InputError(f"{folder} has no config.json. Give {_WHAT_A_MODEL_IS}.")
     return folder

@@ -51,7 +51,7 @@ def test_windows_files_mean_the_same(encoding, tmp_path):
     assert resaved.config == original.config
     assert resaved.generation_defaults == original.generation_defaults
     assert resaved.text_files() == {
-        name: (original.folder / name).read_bytes()
+        name: (original.path / name).read_bytes()
         for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     }
 

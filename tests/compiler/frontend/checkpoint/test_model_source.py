@@ -97,7 +97,7 @@ def test_local_models(tmp_path):
         ([], ".", "no config.json"),
         (["a.onnx", "b.onnx"], ".", "a.onnx, b.onnx"),
         (["model.safetensors"], "model.safetensors", "Give its folder"),
-        (["model.gguf"], "model.gguf", "not a model"),
+        (["model.pt"], "model.pt", "not a model"),
         ([], "owner/mo--del", "valid hub id"),
         ([], "owner/other", "Check the spelling"),
         ([], "owner/model", "no config.json"),

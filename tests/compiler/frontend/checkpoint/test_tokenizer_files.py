@@ -43,7 +43,7 @@ def edited(tmp_path):
 
 def tokenizer_of(checkpoint):
     files = checkpoint.text_files()
-    return Tokenizer.of(SimpleNamespace(path=checkpoint.folder, read_file=files.get))
+    return Tokenizer.of(SimpleNamespace(path=checkpoint.path, read_file=files.get))
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant["name"])
@@ -85,7 +85,7 @@ def test_a_broken_file_is_named(case, name, contents, edited):
     checkpoint = edited(case, {name: contents})
     with pytest.raises(InputError) as refusal:
         checkpoint.text_files()
-    assert str(checkpoint.folder / name) in str(refusal.value)
+    assert str(checkpoint.path / name) in str(refusal.value)
 
 
 @pytest.mark.parametrize(

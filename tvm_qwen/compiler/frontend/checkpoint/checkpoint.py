@@ -15,6 +15,7 @@ from tvm_qwen.compiler.frontend.checkpoint.generation_defaults import (
     GenerationDefaults,
     read_generation_defaults,
 )
+from tvm_qwen.compiler.frontend.checkpoint.matcher import TensorMatcher
 from tvm_qwen.compiler.frontend.checkpoint.shards import (
     EMBEDDING,
     FLOAT_TYPES,
@@ -37,7 +38,7 @@ MAX_WEIGHT_ELEMENTS = 1 << 34
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    path: Path
     config: ModelConfig
     generation_defaults: GenerationDefaults
     weights: Mapping[str, Weight] = field(repr=False)
@@ -71,58 +72,13 @@ class Checkpoint:
 
     def text_files(self, progress: Progress = SILENT) -> dict[str, bytes]:
         """The tokenizer's and chat template's files for a package, checked, as plain UTF-8."""
-        return read_text_files(self.folder, self.config.model_type, progress)
-
-
-class _TensorMatcher:
-    """Hands out stored tensors, and remembers every way in which they differ from the config."""
-
-    def __init__(self, stored: Mapping[str, Tensor]) -> None:
-        self.stored = stored
-        # Older checkpoints hold RoPE's frequencies, which transformers ignores too.
-        self.claimed = {key for key in stored if key.endswith("rotary_emb.inv_freq")}
-        self.missing: list[str] = []
-        self.misshapen: list[str] = []
-        self.mistyped: list[str] = []
-
-    def claim(self, key: str, shape: tuple[int, ...]) -> Callable[[], Array]:
-        """What loads the tensor, once `check` has passed."""
-        tensor = self.stored.get(key)
-        if key in self.claimed:  # fused gate and up projections share a tensor
-            pass
-        elif tensor is None:
-            self.missing.append(repr(key))
-        elif tensor.shape != shape:
-            self.misshapen.append(f"{key!r} is {list(tensor.shape)}, not {list(shape)}")
-        elif tensor.dtype not in FLOAT_TYPES:
-            self.mistyped.append(f"{key!r} is {tensor.dtype}")
-        self.claimed.add(key)
-        return lambda: _load_finite(self.stored[key])
-
-    def check(self, folder: Path) -> None:
-        faults = {
-            "missing": self.missing,
-            "unexpected": [
-                repr(t.key) for key, t in self.stored.items() if key not in self.claimed
-            ],
-            "misshapen": self.misshapen,
-            f"not one of {', '.join(FLOAT_TYPES)}": self.mistyped,
-        }
-        lines = [f"\n  {kind}: {_first_few(found)}" for kind, found in faults.items() if found]
-        if self.missing == [repr(HEAD)] and self.stored[EMBEDDING].key != EMBEDDING:
-            lines.append("\nA base model is saved with no head, and this one's is not tied.")
-        if lines:
-            raise InputError(f"The tensors in {folder} do not fit its config.json:{''.join(lines)}")
-
-
-def _first_few(items: list[str]) -> str:
-    return "; ".join(items if len(items) <= 5 else [*items[:4], f"and {len(items) - 4} more"])
+        return read_text_files(self.path, self.config.model_type, progress)
 
 
 def _match_weights(
     folder: Path, config: ModelConfig, tensors: Mapping[str, Tensor]
 ) -> dict[str, Weight]:
-    matcher = _TensorMatcher(tensors)
+    matcher = TensorMatcher(tensors, FLOAT_TYPES)
     weights = {}
     for key, shape in config.weight_shapes().items():
         if math.prod(shape) > MAX_WEIGHT_ELEMENTS:
@@ -140,13 +96,11 @@ def _match_weights(
             stored.column_maxima if isinstance(stored := tensors.get(key), StoredTensor) else None
         )
         weights[key] = Weight(key, shape, "float32", load, column_maxima=maxima)
-    matcher.check(folder)
+    matcher.check(f"The tensors in {folder} do not fit its config.json")
     return weights
 
 
-def _claim_experts(
-    matcher: _TensorMatcher, key: str, shape: tuple[int, ...]
-) -> Callable[[], Array]:
+def _claim_experts(matcher: TensorMatcher, key: str, shape: tuple[int, ...]) -> Callable[[], Array]:
     module, projection, _ = key.rsplit(".", 2)
     experts, rows, columns = shape
     if not any(f"{module}.{fused}" in matcher.stored for fused in ("gate_up_proj", "down_proj")):
@@ -166,7 +120,7 @@ def _stack(loads: list[Callable[[], Array]], shape: tuple[int, ...]) -> Array:
     return stacked
 
 
-def _claim_tied(matcher: _TensorMatcher, shape: tuple[int, ...]) -> Callable[[], Array]:
+def _claim_tied(matcher: TensorMatcher, shape: tuple[int, ...]) -> Callable[[], Array]:
     """A tied checkpoint may hold the one matrix under either name, or under both."""
     keys = [key for key in (EMBEDDING, HEAD) if key in matcher.stored] or [EMBEDDING]
     load, *copies = (matcher.claim(key, shape) for key in keys)
@@ -182,14 +136,3 @@ def _claim_tied(matcher: _TensorMatcher, shape: tuple[int, ...]) -> Callable[[],
         return values
 
     return load_if_equal if copies else load
-
-
-def _load_finite(tensor: Tensor) -> Array:
-    values = tensor.read().astype(np.float32, copy=False)
-    if not (np.isfinite(values.min()) and np.isfinite(values.max())):
-        first = np.unravel_index(np.isfinite(values).argmin(), values.shape)
-        raise InputError(
-            f"{tensor.path}: tensor {tensor.key!r} holds {values[first]} at "
-            f"{list(map(int, first))}. Weights must be finite."
-        )
-    return values

@@ -121,6 +121,10 @@ class Fields:
         """A list of strings, or none."""
         return tuple(self._typed(name, list[str], [], "a list of strings"))
 
+    def numbers(self, name: str) -> tuple[float, ...]:
+        """A list of numbers, or none."""
+        return tuple(self._typed(name, list[float], [], "a list of numbers"))
+
     def number(
         self,
         name: str,
@@ -141,6 +145,12 @@ class Fields:
 
     def section(self, name: str) -> "Fields":
         return Fields(self.path, self._typed(name, dict, {}, "an object"), f"{self.prefix}{name}.")
+
+    def below(self, name: str) -> "Fields":
+        """As `section`, where fields are not nested but have dots in their names."""
+        start = f"{name}."
+        values = {k.removeprefix(start): v for k, v in self.values.items() if k.startswith(start)}
+        return Fields(self.path, values, self.prefix + start)
 
     def require_neutral(self, name: str, neutral: Any, problem: str) -> None:
         """Refuses a field that is set to anything but the value at which it does nothing."""

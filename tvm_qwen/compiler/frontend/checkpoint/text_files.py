@@ -31,7 +31,7 @@ def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[s
     kind = tokenizer_class(config, model_type)
     saved = Fields.read(folder / _DEFINITION) if _DEFINITION in texts else None
     if saved:
-        _check(texts[_DEFINITION], saved.path)
+        check_definition(texts[_DEFINITION], saved.path)
         definition = in_first_format(saved.values)
         kind = kind if kind and kind.fits(definition) else None
         definition = kind.configure(definition, config) if kind else definition
@@ -48,11 +48,11 @@ def read_text_files(folder: Path, model_type: str, progress: Progress) -> dict[s
     added = None if listed else _optional(folder / _ADDED)
     definition = add_tokens(definition, config, added, special, progress)
     if not saved:
-        definition = _with_ends(definition, config, special.names)
+        definition = with_ends(definition, *asked_ends(config, special.names))
 
     if not saved or definition != saved.values:
         texts[_DEFINITION] = json.dumps(definition)
-        _check(texts[_DEFINITION], saved.path if saved else folder / _MERGES)
+        check_definition(texts[_DEFINITION], saved.path if saved else folder / _MERGES)
     if any(config.get(name) != token for name, token in special.names.items()):
         texts[_CONFIG] = json.dumps(config.values | special.names, indent=2)
     return {name: text.encode() for name, text in texts.items()}
@@ -62,7 +62,7 @@ def _optional(path: Path) -> Fields:
     return Fields.read(path) if lexists(path) else Fields(path, {})
 
 
-def _check(definition: str, source: Path) -> None:
+def check_definition(definition: str, source: Path) -> None:
     try:
         Tokenizer(definition)
     except ValueError as error:
@@ -92,12 +92,15 @@ def _read_merges(folder: Path) -> list[list[str]]:
     return merges
 
 
-def _with_ends(definition: dict[str, Any], config: Fields, names: dict[str, str]) -> dict[str, Any]:
-    """Applies `add_bos_token` and `add_eos_token`, for which a tokenizer.json has its own words."""
-    first, last = (
-        [names[name]] if config.flag(f"add_{name}") and name in names else []
-        for name in ("bos_token", "eos_token")
-    )
+def asked_ends(config: Fields, names: dict[str, str], bos: bool = False) -> list[list[str]]:
+    """The tokens that `add_bos_token` puts before a text, and `add_eos_token` after it."""
+    return [
+        [names[name]] if config.flag(f"add_{name}", usual) and name in names else []
+        for name, usual in (("bos_token", bos), ("eos_token", False))
+    ]
+
+
+def with_ends(definition: dict[str, Any], first: list[str], last: list[str]) -> dict[str, Any]:
     ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
     before, after = ([{"SpecialToken": {"id": t, "type_id": 0}} for t in e] for e in (first, last))
     one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")

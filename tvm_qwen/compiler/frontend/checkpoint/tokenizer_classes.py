@@ -10,8 +10,8 @@ Definition = dict[str, Any]
 """The contents of a tokenizer.json."""
 
 _END = "<|endoftext|>"
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-_QWEN_WORDS = (
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,15 +36,15 @@ class ByteLevelClass:
         space = {"add_prefix_space": config.flag("add_prefix_space")}
         before = _pre_tokenizers(saved)
         steps = [step | space if step["type"] == "ByteLevel" else step for step in before]
-        return saved if steps == before else saved | {"pre_tokenizer": _in_turn(steps)}
+        return saved if steps == before else saved | {"pre_tokenizer": in_turn(steps)}
 
     def build(self, vocab: dict[str, int], merges: list[list[str]], config: Fields) -> Definition:
         definition: Definition = {
             "version": "1.0",
             "added_tokens": [],
             "normalizer": self.normalizer,
-            "pre_tokenizer": _in_turn(list(self.pre_tokenizers)),
-            "decoder": _BYTES,
+            "pre_tokenizer": in_turn(list(self.pre_tokenizers)),
+            "decoder": BYTES,
             "model": {"type": "BPE", "vocab": vocab, "merges": merges},
         }
         return self.configure(definition, config)
@@ -65,35 +65,35 @@ class SentencePieceClass:
         space = config.flag("add_prefix_space", True)
         scheme = "never" if not space else "always" if config.flag("legacy") else "first"
         marks = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-        decoders: list[Definition] = [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if space:
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        decoder = {"type": "Sequence", "decoders": decoders}
+        decoder = sentencepiece_decoder(space)
         return saved | {"normalizer": None, "pre_tokenizer": marks, "decoder": decoder}
+
+
+def sentencepiece_decoder(adds_space: bool) -> Definition:
+    decoders: list[Definition] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if adds_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": decoders}
+
+
+def split_by(pattern: str) -> Definition:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 TokenizerClass = ByteLevelClass | SentencePieceClass
 
 _CLASSES: dict[str, TokenizerClass] = {
     "GPT2Tokenizer": ByteLevelClass(
-        dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), None, (_BYTES,)
+        dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), None, (BYTES,)
     ),
     "Qwen2Tokenizer": ByteLevelClass(
         dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END),
         {"type": "NFC"},
-        (
-            {
-                "type": "Split",
-                "pattern": {"Regex": _QWEN_WORDS},
-                "behavior": "Isolated",
-                "invert": False,
-            },
-            _BYTES | {"use_regex": False},
-        ),
+        (split_by(QWEN_WORDS), BYTES | {"use_regex": False}),
         plain_special_tokens=True,
     ),
     "LlamaTokenizer": SentencePieceClass(
@@ -115,5 +115,5 @@ def _pre_tokenizers(definition: Definition) -> list[Definition]:
     return list(step.get("pretokenizers", [step])) if step else []
 
 
-def _in_turn(steps: list[Definition]) -> Definition:
+def in_turn(steps: list[Definition]) -> Definition:
     return steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}

@@ -1,0 +1,175 @@
+"""The metadata and tensors of a GGUF model, in one file or split into several."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gguf import (
+    GGMLQuantizationType,
+    GGUFEndian,
+    GGUFReader,
+    GGUFValueType,
+    ReaderField,
+    ReaderTensor,
+    dequantize,
+)
+
+from tvm_qwen.compiler.frontend.checkpoint.fields import Fields, check_readable
+from tvm_qwen.compiler.frontend.gguf.parts import parts_of
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError, reading
+
+_MAGIC = b"GGUF"
+_LENGTH = struct.Struct("<Q")
+_ARRAY_HEADER = struct.Struct("<IQ")
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    """Outermost axis first, which is the reverse of the file's order."""
+    dtype: str
+    """In GGML's spelling, such as Q4_0."""
+    offset: int
+    nbytes: int
+    interleaved_head: int = 0
+    """The size of a head whose two halves are stored row about, or 0."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Array:
+        with np.errstate(invalid="ignore"):  # an infinite scale is refused by its tensor's name
+            values = dequantize(self.stored_rows(), GGMLQuantizationType[self.dtype])
+        return values.reshape(self.shape)
+
+    def stored_rows(self) -> Array:
+        """The bytes of each row, in the checkpoint's order. A vector is one row."""
+        with reading(self.path):
+            stored = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        if stored.size < self.nbytes:
+            raise _cut_short(self.path)
+        if self.interleaved_head:
+            pairs = stored.reshape(-1, self.interleaved_head // 2, 2, self.nbytes // self.shape[0])
+            stored = pairs.swapaxes(1, 2)
+        return stored.reshape(self.size // self.shape[-1], -1)
+
+
+@dataclass(frozen=True)
+class GgufFiles:
+    metadata: Fields
+    tensors: dict[str, GgufTensor]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Reads only headers. `path` is the one file, or any part of a split model."""
+        paths = parts_of(path)
+        parts = [_read_header(each) for each in paths]
+        tensors: dict[str, GgufTensor] = {}
+        for index, (metadata, stored) in enumerate(parts):
+            _check_place(metadata, index, len(paths))
+            for tensor in stored:
+                if (first := tensors.setdefault(tensor.key, tensor)) is not tensor:
+                    raise InputError(
+                        f"Tensor {tensor.key!r} is in both {first.path} and {tensor.path}."
+                    )
+        return cls(parts[0][0], tensors)
+
+
+def _check_place(metadata: Fields, index: int, count: int) -> None:
+    said = (
+        metadata.integer("split.no", 0, least=0),
+        metadata.integer("split.count", 1, least=0) or 1,
+    )
+    if said != (index, count):
+        number, total = said[0] + 1, said[1]
+        raise InputError(
+            f"{metadata.path} is part {number} of {total} of a model, so its name must end in "
+            f"-{number:05}-of-{total:05}.gguf, with the other parts beside it."
+        )
+
+
+def _read_header(path: Path) -> tuple[Fields, list[GgufTensor]]:
+    check_readable(path)
+    with reading(path), path.open("rb") as file:
+        start = file.read(len(_MAGIC))
+    if not _MAGIC.startswith(start):
+        raise InputError(f"{path} is not a GGUF file: it does not begin with {_MAGIC.decode()}.")
+    if start != _MAGIC:
+        raise _cut_short(path)
+    try:
+        with reading(path):
+            reader = _Reader(path)
+    except (EOFError, struct.error):
+        raise _cut_short(path) from None
+    except (ValueError, KeyError, IndexError, OverflowError) as error:
+        raise InputError(f"{path} cannot be read as GGUF: {str(error)[:200]!r}.") from error
+    values = {name: _value(field) for name, field in reader.fields.items()}
+    return Fields(path, values), [_tensor(path, each) for each in reader.tensors]
+
+
+def _cut_short(path: Path) -> InputError:
+    return InputError(f"{path} is cut short or damaged. Download it again.")
+
+
+def _tensor(path: Path, stored: ReaderTensor) -> GgufTensor:
+    shape = tuple(reversed(stored.shape.tolist()))
+    kind = stored.tensor_type.name
+    return GgufTensor(path, stored.name, shape, kind, stored.data_offset, stored.n_bytes)
+
+
+def _value(field: ReaderField) -> Any:
+    stored = field.parts[-1]
+    match field.types[0]:
+        case GGUFValueType.ARRAY:
+            return stored.tolist()
+        case GGUFValueType.STRING:
+            return stored.tobytes().decode(errors="replace")
+        case GGUFValueType.FLOAT32:  # the shortest decimal, which is what config.json had
+            return float(str(stored[0]))
+        case _:
+            return stored.item()
+
+
+class _Reader(GGUFReader):
+    """Reads an array in one piece, and notices the end of the file.
+
+    The package makes NumPy views of each element, which takes many seconds for a vocabulary.
+    """
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
+        if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
+            raise EOFError
+        return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[Array], list[int], list[GGUFValueType]]:
+        if self.endianess == GGUFEndian.BIG:
+            raise ValueError("it is big-endian")
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        stored = self.data.data
+        kind, count = _ARRAY_HEADER.unpack_from(stored, orig_offs)
+        end = orig_offs + _ARRAY_HEADER.size
+        if kind == GGUFValueType.STRING:
+            texts = []
+            for _ in range(count):
+                start = end + _LENGTH.size
+                end = start + _LENGTH.unpack_from(stored, end)[0]
+                if end > len(stored):
+                    raise EOFError
+                texts.append(str(stored[start:end], "utf-8", "replace"))
+            values = np.array(texts, object)
+        elif kind in self.gguf_scalar_to_np:
+            values = self._get(end, self.gguf_scalar_to_np[kind], count)
+            end += values.nbytes
+        else:
+            raise ValueError(f"it has an array of {GGUFValueType(kind).name}")
+        return end - orig_offs, [values], [0], [GGUFValueType.ARRAY, GGUFValueType(kind)]
