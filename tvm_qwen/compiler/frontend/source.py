@@ -3,11 +3,14 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tvm_qwen.compiler.frontend.gguf.parts import is_gguf, parts_of
-from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.system.errors import InputError, os_errors
 from tvm_qwen.system.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    from tvm_qwen.compiler.options import CompileFlags
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WHAT_A_MODEL_IS = (
@@ -44,7 +47,7 @@ def is_checkpoint(model: Path) -> bool:
     return model.is_dir() or is_gguf(model)
 
 
-def with_defaults(model: str | os.PathLike[str], flags: CompileFlags) -> CompileFlags:
+def with_defaults(model: str | os.PathLike[str], flags: "CompileFlags") -> "CompileFlags":
     """Adds what a model sets for itself where the user did not: a GGUF file's numerics."""
     if "numerics" in flags or not os.path.exists(model):  # noqa: PTH110 (never raises)
         return flags
