@@ -11,8 +11,8 @@ from tvm import s_tir, tirx
 from tvm_qwen.schedules.choices import AttentionShape
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import WeightFormat
-from tvm_qwen.schedules.paged_tile import PAGED_TILE, PagedShape
 from tvm_qwen.schedules.spaces import Decisions
+from tvm_qwen.schedules.tiles.paged import PAGED_TILE, PagedShape
 from tvm_qwen.schedules.tiles.registry import cheapest_size, is_fast, is_scalar, search_sizes
 from tvm_qwen.schedules.tiles.tile import Size, TileShape
 from tvm_qwen.schedules.trace import decide
@@ -41,6 +41,19 @@ class AttentionPlan(NamedTuple):
         values = format, self.tile_rows, self.value_columns, panels[1]
         lines = format.lhs_lines(block_tokens)
         return keys, PagedShape(*values, lines=lines) if self.run > 1 else TileShape(*values)
+
+    def narrow_tiles(
+        self, format: WeightFormat, panels: Sequence[int], block_tokens: int, head_dim: int
+    ) -> tuple[TileShape, ...]:
+        """For a 16-bit cache. Wherever the paged tile can serve, it reads that as it lies."""
+
+        def narrow(columns: int, panel: int, depth: int) -> TileShape:
+            shape = format, self.tile_rows, columns, panel
+            paged = PagedShape(*shape, lines=format.lhs_lines(depth), rhs_bits=16)
+            return paged if self.run > 1 and PAGED_TILE.source(paged) else TileShape(*shape)
+
+        columns = self.key_columns, self.value_columns
+        return tuple(map(narrow, columns, panels, (head_dim, block_tokens)))
 
 
 def attention_tile(

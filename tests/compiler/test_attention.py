@@ -50,8 +50,8 @@ def inputs():
     return [*(x.astype("f") for x in (q, k, v)), positions, sequences, table]
 
 
-def reference(window):
-    q, k, v, positions, sequences, _ = inputs()
+def reference(window, arrays=None):
+    q, k, v, positions, sequences, _ = arrays or inputs()
     k, v = (np.repeat(x.astype(float), PER_KEY, axis=1) for x in (k, v))
     age = positions[:, None] - positions
     seen = (sequences[:, None] == sequences) & (age >= 0) & (age < (window or TOKENS))
@@ -75,9 +75,11 @@ def run(guest, name, arrays):
     return guest.read(own.outputs[0])
 
 
-def results(package):
+def results(package, arrays=None):
     with Guest(package, timeout=120) as guest:
-        return {each.name: run(guest, each.name, inputs()) for each in package.program.entries}
+        return {
+            each.name: run(guest, each.name, arrays or inputs()) for each in package.program.entries
+        }
 
 
 @pytest.fixture(scope="module")
@@ -147,3 +149,45 @@ def test_a_boards_tile_that_divides_nothing_changes_no_bit(scalar, tmp_path):
     package, expected = built(tmp_path, ["window"], target=str(board.path)), results(scalar)
     assert results(package)["window"].tobytes() == expected["window"].tobytes()
     assert "_2x5_of_35(" in (package.path / "src" / "kernels.c").read_text()
+
+
+def extreme_inputs():
+    """With a key and a value that round up to 2^15, a row of zeros, and keys beyond float16."""
+    arrays = q, k, v, *_ = inputs()
+    k[0, 0, 3], v[1, 1, 4], k[2], v[3] = 64 - 2**-12, 8 - 2**-15, 0, 0
+    q[:, PER_KEY:] *= 2.0**-20
+    k[:, 1] *= 2.0**20
+    return arrays
+
+
+def in_16_bits(x):
+    step = 2.0 ** (np.frexp(np.abs(x).max(axis=-1, keepdims=True))[1] - 15)
+    return np.minimum(np.rint(x / step), 2**15 - 1) * step
+
+
+@pytest.mark.parametrize(
+    ("numerics", "builds"),
+    [
+        ("fixed", [(CASES, {}), (["padded", "window"], {"vlen": 128}), (["window"], "fixed:2x5")]),
+        ("fp32", [(["window"], {"target": "host"}), (["window"], {"vlen": 256})]),
+    ],
+)
+def test_a_16_bit_cache_rounds_as_documented_with_the_same_bits_everywhere(
+    numerics, builds, tmp_path
+):
+    arrays = q, k, v, *addressing = extreme_inputs()
+    rounded, bits, sources = [q, in_16_bits(k), in_16_bits(v), *addressing], {}, []
+    assert (np.abs(rounded[1] - k) <= 2.0**-15 * np.abs(k).max(axis=-1, keepdims=True)).all()
+    for n, (names, flags) in enumerate(builds):
+        own = flags
+        if isinstance(flags, str):
+            own = {"target": str(tvm_qwen.new_board(tmp_path / "board", tiles=[flags]).path)}
+        package = built(tmp_path / str(n), names, numerics=numerics, cache_bits=16, **own)
+        sources.append((package.path / "src" / "kernels.c").read_text())
+        for name, y in results(package, arrays).items():
+            window = CASES[name][0]
+            error = np.abs(y - reference(window, rounded)).max()
+            assert error < 2e-5 < np.abs(y - reference(window, arrays)).max(), name
+            assert bits.setdefault(window, y.tobytes()) == y.tobytes(), (name, flags)
+    assert "__riscv_vle16" in sources[1]
+    assert ("_int16(" in sources[0]) == (numerics == "fixed")

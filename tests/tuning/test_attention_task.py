@@ -16,7 +16,7 @@ from tvm_qwen.measure.workload import kernel_uses
 from tvm_qwen.schedules.attention import AttentionSpace
 from tvm_qwen.schedules.choices import AttentionShape, Chooser
 from tvm_qwen.schedules.formats import FORMATS
-from tvm_qwen.schedules.paged_tile import PagedShape
+from tvm_qwen.schedules.tiles.paged import PagedShape
 from tvm_qwen.schedules.tiles.registry import implement
 from tvm_qwen.target.target import Target
 from tvm_qwen.tuning.tasks import tasks_of

@@ -9,6 +9,7 @@ from typing import Literal, cast, get_args
 from tvm_qwen.compiler.options import (
     DEFAULT_CHUNK_ROWS,
     DEFAULT_MAX_LENGTH,
+    CacheBits,
     CompileFlags,
     RhsLayout,
 )
@@ -55,6 +56,7 @@ def add_compile_flags(parser: ArgumentParser) -> None:
         "--cache-blocks": "blocks of KV cache (default: enough for a full batch)",
     }.items():
         add(name, type=integer(1), metavar="N", help=meaning)
+    add("--cache-bits", type=int, choices=get_args(CacheBits), help="of the KV cache (default: 32)")
 
 
 def compile_flags(args: Namespace) -> CompileFlags:

@@ -16,6 +16,7 @@ from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
 RhsLayout = Literal["original", "column-panel"]
+CacheBits = Literal[32, 16]
 Dump = Literal["relax", "tir", "c", "asm"]
 
 DEFAULT_MAX_LENGTH = 2048
@@ -45,6 +46,7 @@ class CompileFlags(TypedDict, total=False):
     max_batch: int | None
     chunk_rows: int | None
     cache_blocks: int | None
+    cache_bits: CacheBits
     matmul_tile: tuple[int, int] | None
     matmul_rhs_layout: RhsLayout
     tuning_records: str | os.PathLike[str] | None
@@ -69,6 +71,7 @@ class CompileOptions:
     max_batch: int | None = None
     chunk_rows: int | None = None
     cache_blocks: int | None = None
+    cache_bits: CacheBits = 32
     matmul_tile: tuple[int, int] | None = None
     matmul_rhs_layout: RhsLayout = "column-panel"
     tuning_records: str | os.PathLike[str] | None = None
@@ -81,6 +84,7 @@ class CompileOptions:
     def __post_init__(self) -> None:
         _check_choice("numerics", self.numerics, tuple(FORMATS))
         _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
+        _check_choice("cache_bits", self.cache_bits, get_args(CacheBits))
         for dump in self.dump_code:
             _check_choice("dump_code", dump, get_args(Dump))
         for name, limit in _CHECKPOINT_LIMITS.items():
@@ -114,7 +118,8 @@ class CompileOptions:
     @property
     def checkpoint_flags(self) -> list[str]:
         """The flags in use that only a checkpoint can honour."""
-        return [flag(name) for name in _CHECKPOINT_LIMITS if getattr(self, name) is not None]
+        sizes = [flag(name) for name in _CHECKPOINT_LIMITS if getattr(self, name) is not None]
+        return sizes if self.cache_bits == 32 else [*sizes, flag("cache_bits")]
 
     def to_json(self) -> dict[str, Any]:
         """As a package records them: with no path of this machine."""
@@ -131,6 +136,6 @@ class CompileOptions:
         }
 
 
-def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+def _check_choice(field: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
-        raise InputError(f"{flag(field)} {value}: choose from {', '.join(choices)}")
+        raise InputError(f"{flag(field)} {value}: choose from {', '.join(map(str, choices))}")

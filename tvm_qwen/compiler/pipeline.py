@@ -111,7 +111,15 @@ def design(
     original = options.matmul_rhs_layout == "original"
     chooser = chooser or Recorded(target, options.tuning_records, progress)
     overridden = Overridden(chooser, options.matmul_tile, original=original)
-    context = Context(target, options.numerics, overridden, given or {}, rules, progress)
+    context = Context(
+        target,
+        options.numerics,
+        overridden,
+        given or {},
+        rules,
+        progress,
+        cache_bits=options.cache_bits,
+    )
     if "relax" in options.dump_code:
         dumps["relax-0-imported.txt"] = model.to_relax().module.script()
     calls = run_passes(model.entries, context, dump_relax)

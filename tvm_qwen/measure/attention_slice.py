@@ -15,6 +15,8 @@ from tvm_qwen.schedules.choices import AttentionShape
 CONTEXT_TOKENS = 512
 # Under this shift, the squares of a head's normal features sum to less than 2^62.
 _SHIFT = 25
+# Under this one, they fit 16 bits.
+_NARROW_SHIFT = 12
 
 
 def attention_entry(name: str, shape: AttentionShape, origin: str) -> Function:
@@ -46,11 +48,12 @@ def load_attention(guest: Guest, name: str, shape: AttentionShape) -> None:
         for buffer, place in places
         if place[0] == "state"
     )
+    shift = _NARROW_SHIFT if keys.dtype == "int16" else _SHIFT
     for tensor in keys, values:
         normal = generator.standard_normal(tensor.shape, np.float32)
-        guest.write(tensor, np.ldexp(normal, _SHIFT if shifts else 0).astype(tensor.dtype))
+        guest.write(tensor, np.ldexp(normal, shift if shifts else 0).astype(tensor.dtype))
     for tensor in shifts:
-        guest.write(tensor, np.full(tensor.shape, _SHIFT))
+        guest.write(tensor, np.full(tensor.shape, shift))
 
 
 def _blocks(shape: AttentionShape) -> int:

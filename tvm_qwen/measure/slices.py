@@ -193,6 +193,7 @@ def build_slices(
         vlen=options.vlen,
         cc=options.cc,
         numerics=options.numerics,
+        cache_bits=options.cache_bits,
     )
     model = Model([*(each.function() for each in slices), *others])
     given = {each.name: (each.timed, each.choice) for each in slices if each.choice}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.package.tiles import TileUse
-from tvm_qwen.schedules.paged_tile import PAGED_TILE, PagedShape
+from tvm_qwen.schedules.tiles.paged import PAGED_TILE, PagedShape
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype, plain_loops
 from tvm_qwen.schedules.tiles.registry import implement
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape

@@ -19,6 +19,7 @@ class Context:
     # A plugin's, which come before ours.
     rules: Sequence[Rule] = ()
     progress: Progress = SILENT
+    cache_bits: int = 32
 
     def choice(self, entry: str, shape: Shape) -> Choice | None:
         """The trace for a kernel of `entry`. A pass reads from it how to write the kernel."""

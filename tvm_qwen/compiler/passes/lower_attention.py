@@ -6,9 +6,10 @@ from typing import Literal
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, dtype_of, rewrite, shape_of
 from tvm_qwen.compiler.ir.ops.attention import Attention, CachedAttention
+from tvm_qwen.compiler.ir.ops.elementwise import SUBTRACT
 from tvm_qwen.compiler.ir.ops.fixed import RowShift
 from tvm_qwen.compiler.ir.ops.packing import Pack
-from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, NARROW, CacheStore
 from tvm_qwen.compiler.ir.shapes import at_rows, ceil_div
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.schedules.attention import AttentionSpace
@@ -37,7 +38,7 @@ def _planned(
     space, choice = AttentionSpace(shape, context.target), context.choice(function.name, shape)
     plan = space.plan(choice.trace.decisions) if choice else space.default
     sizes = shape.queries_per_key, head_dim, attention.window
-    return CachedAttention(numerics, *sizes, plan, space.panels)
+    return CachedAttention(numerics, *sizes, plan, space.panels, context.cache_bits)
 
 
 def _lower(
@@ -50,6 +51,7 @@ def _lower(
     q, k, v = qkv
     format, (rows, kv_heads, head_dim) = FORMATS[operator.numerics], shape_of(k)
     lines, cell = format.lhs_lines(head_dim), format.lhs_cell
+    is_narrow = operator.cache_bits == 16
     q = graph.reshape(q, (rows, kv_heads, operator.queries_per_key, head_dim))
 
     def cached(name: str, x: Var, panel_of: Literal["tokens", "features"], *block: int) -> Var:
@@ -60,22 +62,25 @@ def _lower(
     def packed(width: int, depth: int, panel: int) -> tuple[int, ...]:
         return ceil_div(width, panel), format.lhs_lines(depth), panel, cell
 
+    def shift_of(x: Var, norm: Literal["euclidean", "largest"]) -> Var:
+        if not is_narrow:
+            return graph.apply(RowShift(norm), x)
+        shift = graph.apply(RowShift("largest"), x)
+        return graph.apply(SUBTRACT, shift, graph.constant(32 - operator.cache_bits, "int32"))
+
     def quantized(x: Var, shift: Var) -> Var:
         words = graph.apply(Pack(1, lines, cell), x, shift)
+        words = graph.apply(NARROW, words) if is_narrow else words
         return graph.reshape(words, (rows, kv_heads, lines * cell))
 
-    shifts = []
-    if not format.is_float:
-        key_shift = graph.apply(RowShift("euclidean"), k)
-        value_shift = graph.apply(RowShift("largest"), v)
-        k, v = quantized(k, key_shift), quantized(v, value_shift)
-        shifts = [
-            graph.apply(RowShift("euclidean"), q),
-            cached("key_shifts", key_shift, "tokens", 1, 1, BLOCK_TOKENS, 1),
-            cached("value_shifts", value_shift, "tokens", 1, 1, BLOCK_TOKENS, 1),
-        ]
-    queries = graph.apply(Pack(operator.plan.tile_rows, lines, cell), q, *shifts[:1])
+    shifts = {}
+    if is_narrow or not format.is_float:
+        shifts = {"key_shifts": shift_of(k, "euclidean"), "value_shifts": shift_of(v, "largest")}
+        k, v = map(quantized, (k, v), shifts.values())
+    query_shift = [] if format.is_float else [graph.apply(RowShift("euclidean"), q)]
+    cached_shifts = [cached(*each, "tokens", 1, 1, BLOCK_TOKENS, 1) for each in shifts.items()]
+    queries = graph.apply(Pack(operator.plan.tile_rows, lines, cell), q, *query_shift)
     key_panel, value_panel = operator.panels
     keys = cached("keys", k, "tokens", *packed(BLOCK_TOKENS, head_dim, key_panel))
     values = cached("values", v, "features", *packed(lines * cell, BLOCK_TOKENS, value_panel))
-    return graph.apply(operator, queries, keys, values, *addressing, *shifts)
+    return graph.apply(operator, queries, keys, values, *addressing, *query_shift, *cached_shifts)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_qwen.compiler.ir.kernel import Operand, block
 from tvm_qwen.compiler.ir.operator import Kind, Operator
-from tvm_qwen.compiler.ir.ops.attention_blocks import FixedTask, FloatTask
+from tvm_qwen.compiler.ir.ops.attention_blocks import FixedTask, FloatTask, NarrowFloatTask
 from tvm_qwen.compiler.ir.ops.packing import unpacked
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.ir.shapes import Expr, TensorType
@@ -39,9 +39,10 @@ class Attention(Operator, name="tq.paged_attention"):
 class CachedAttention(Operator, name="tq.attention"):
     """(packed queries, keys, values, positions, sequences, table) to [rows, heads, head_dim].
 
-    In fixed point the shifts of the queries, keys and values follow. A tile takes several query
-    heads that share their keys, so the cache is read once for all of them. Where a tile does not
-    divide the heads, or a panel a block's tokens or a head's features, they are padded.
+    The shifts of those that are integers follow: of queries, keys and values in fixed point, and
+    else of a 16-bit cache's keys and values. A tile takes several query heads that share their
+    keys, so the cache is read once for all of them. Where a tile does not divide the heads, or a
+    panel a block's tokens or a head's features, they are padded.
     """
 
     kind = Kind.OPAQUE
@@ -52,16 +53,21 @@ class CachedAttention(Operator, name="tq.attention"):
     plan: AttentionPlan
     # Of the keys, and of the values.
     panels: tuple[int, ...]
+    cache_bits: int = 32
 
     @property
     def tiles(self) -> tuple[TileShape, ...]:
-        return self.plan.tiles(FORMATS[self.numerics], self.panels, BLOCK_TOKENS)
+        layout = FORMATS[self.numerics], self.panels, BLOCK_TOKENS
+        if self.cache_bits == 16:
+            return self.plan.narrow_tiles(*layout, self.head_dim)
+        return self.plan.tiles(*layout)
 
     @classmethod
     def from_relax(cls, call: Expr) -> Self:
         attrs = call.attrs
         sizes = attrs["queries_per_key"], attrs["head_dim"], attrs["window"]
-        return cls(attrs["numerics"], *sizes, AttentionPlan(*attrs["plan"]), tuple(attrs["panels"]))
+        layout = AttentionPlan(*attrs["plan"]), tuple(attrs["panels"]), attrs.get("cache_bits", 32)
+        return cls(attrs["numerics"], *sizes, *layout)
 
     def type(
         self,
@@ -71,9 +77,7 @@ class CachedAttention(Operator, name="tq.attention"):
         positions: TensorType,
         sequences: TensorType,
         table: TensorType,
-        query_shifts: TensorType | None = None,
-        key_shifts: TensorType | None = None,
-        value_shifts: TensorType | None = None,
+        *shifts: TensorType,
     ) -> TensorType:
         rows, kv_heads, *_ = queries.shape
         return TensorType((rows, kv_heads * self.queries_per_key, self.head_dim), "float32")
@@ -105,16 +109,17 @@ class CachedAttention(Operator, name="tq.attention"):
                 x[..., : self.head_dim].astype(np.float64) for x in (q, k[:, seen], v[:, seen])
             )
             if shifts:
-                cached = (
-                    unpacked(shift[pages, :, 0].swapaxes(0, 1))[:, seen] for shift in shifts[1:]
-                )
-                q, k, v = map(np.ldexp, (q, k, v), (-s for s in (shifts[0][row], *cached)))
+                cached = (unpacked(s[pages, :, 0].swapaxes(0, 1))[:, seen] for s in shifts[-2:])
+                k, v = map(np.ldexp, (k, v), (-s for s in cached))
+            if shifts[:-2]:
+                q = np.ldexp(q, -shifts[0][row])
             q *= self.head_dim**-0.5
             powers = np.exp((scores := q @ k.mT) - scores.max(axis=-1, keepdims=True))
             sizes = (np.abs(q) @ np.abs(k).mT).max(axis=-1, keepdims=True)
             yield powers / powers.sum(axis=-1, keepdims=True), v, sizes
 
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
-        task = FloatTask if FORMATS[self.numerics].is_float else FixedTask
+        in_floats = NarrowFloatTask if self.cache_bits == 16 else FloatTask
+        task = in_floats if FORMATS[self.numerics].is_float else FixedTask
         with block("result", operands[0].shape[:3]) as index:
             task(self.tiles, self.plan.run, self.window, operands, result, index).emit()

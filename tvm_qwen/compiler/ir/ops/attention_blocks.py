@@ -14,9 +14,9 @@ from tvm.script.ir_builder import tirx as T
 from tvm_qwen.compiler.ir.kernel import Operand, c_call, let, literal, local, span, store
 from tvm_qwen.compiler.ir.ops import fixed
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, Row
-from tvm_qwen.compiler.ir.shapes import Expr, Index, ceil_div, int64
-from tvm_qwen.schedules.paged_tile import PagedShape
+from tvm_qwen.compiler.ir.shapes import Expr, Index, ceil_div, int64, reshape_index
 from tvm_qwen.schedules.tiles.intrinsic import emit_call, region
+from tvm_qwen.schedules.tiles.paged import PagedShape
 from tvm_qwen.schedules.tiles.tile import TileShape
 
 
@@ -114,19 +114,20 @@ class _Task(ABC):
         queries = self.queries[[self.row, self.head, self.part, 0, 0, 0]]
         with span("lowest", "query", self.group) as query:
             store(self.peaks, [query], literal(float("-inf"), "float32"))
+        keys = _Reader("key", self.keys, tile, self.head)
         with span("key_page", "block", self.blocks, in_order=True) as block:
-            _touches(self.operands, [dots, self.scores, peak, self.peaks, *self.noted])
+            _touches(self.operands, [dots, self.scores, peak, self.peaks, *self.noted, *keys.own])
             page, first = self.where.page(self.first_block + block), block * BLOCK_TOKENS
             self._visit(page, first)
+            keys.open(page)
             tiles = ceil_div(tirx.min(self.end - first, BLOCK_TOKENS), tile.columns)
             if tile.columns >= BLOCK_TOKENS:
                 tiles = 1
             with span("key_tile", "tile", tiles, in_order=True) as n:
                 _clear(dots)
                 with T.sblock("dots"):
-                    _touches([self.queries, self.keys], [dots])
-                    keys = self._tile_of(self.keys, page, tile, n)
-                    emit_call(tile, dots[[0]], queries, keys, self.keys.shape[3])
+                    _touches([self.queries, self.keys, *keys.own], [dots])
+                    keys.multiply(dots[[0]], queries, n, self.keys.shape[3])
                 lane, length = n * tile.columns, tile.columns
                 if BLOCK_TOKENS % tile.columns:
                     length = tirx.min(BLOCK_TOKENS - lane, length)
@@ -170,14 +171,14 @@ class _Task(ABC):
 
     def _add_blocks(self, sums: Operand, tiles: int, size: int) -> None:
         tile, lines = self.value_tile, self.values.shape[3]
+        values = _Reader("value", self.values, tile, self.head)
         with span("value_page", "block", self.blocks, in_order=True) as block:
-            _touches([*self.operands, self.weights], [sums])
-            page = self.where.page(self.first_block + block)
+            _touches([*self.operands, self.weights], [sums, *values.own])
+            values.open(self.where.page(self.first_block + block))
             used = tirx.min(ceil_div(self.end, self.format.lhs_cell) - block * lines, lines)
             with span("value_tile", "tile", tiles) as n, T.sblock("sums"):
-                _touches([self.weights, self.values], [sums])
-                values = self._tile_of(self.values, page, tile, n)
-                emit_call(tile, sums[[n * size]], self.weights[[block * lines, 0, 0]], values, used)
+                _touches([self.weights, self.values, *values.own], [sums])
+                values.multiply(sums[[n * size]], self.weights[[block * lines, 0, 0]], n, used)
 
     def _add_runs(self, sums: Operand, tiles: int, size: int) -> None:
         """Each call takes a run of blocks, wherever in the cache those lie."""
@@ -194,18 +195,8 @@ class _Task(ABC):
             with span("value_tile", "tile", tiles) as n, T.sblock("sums"):
                 _touches([self.weights, self.values, starts], [sums])
                 weights = self.weights[[first * lines, 0, 0]]
-                begin = (
-                    sums[[n * size]],
-                    weights,
-                    self._tile_of(self.values, 0, tile, n),
-                    starts[[0]],
-                )
-                T.evaluate(tirx.call_extern("void", tile.name, *map(tirx.address_of, begin), count))
-
-    def _tile_of(self, cache: Operand, page: Expr, tile: TileShape, n: Expr) -> Expr:
-        """The first element of tile `n` of a page."""
-        across = tile.panel // tile.columns
-        return cache[[page, self.head, n // across, 0, n % across * tile.columns, 0]]
+                values = self.values[[0, self.head, *_corner(tile, n)]]
+                _call_paged(tile, [sums[[n * size]], weights, values, starts[[0]]], count)
 
     def _times(self, x: Expr, factor: Expr) -> Expr:
         return x * factor
@@ -223,11 +214,34 @@ class FloatTask(_Task):
                 self.scores, at, c_call("float32", "tq_exp", self.scores[at] - self.peaks[[query]])
             )
             store(total, [0], total[[0]] + self.scores[at].astype("float64"))
-            self._set_weight(query, token, self.scores[at])
+            self._set_weight(query, token, self._weight(self.scores[at], token))
         store(self.scales, [query], c_call("float32", "tq_reciprocal", total[[0]]))
+
+    def _weight(self, power: Expr, token: Expr) -> Expr:
+        return power
 
     def _mixed(self, total: Expr, query: Expr) -> Expr:
         return fixed.CHECK_FINITE.scalar(total)
+
+
+class NarrowFloatTask(FloatTask):
+    """Multiplies a 16-bit cache's integers, and moves their shifts to the scores and weights."""
+
+    def emit(self) -> None:
+        self.value_steps = local("value_steps", (self.capacity,), "float32")
+        self.noted.append(self.value_steps)
+        super().emit()
+
+    def _visit(self, page: Expr, first: Expr) -> None:
+        with span("step", "lane", *self._seen(first, BLOCK_TOKENS)) as lane:
+            shift = self.shifts[1][[page, self.head, 0, 0, lane, 0]]
+            store(self.value_steps, [first + lane], _step(shift))
+
+    def _scaled(self, dot: Expr, query: Expr, cached: Index) -> Expr:
+        return super()._scaled(dot * _step(self.shifts[0][cached]), query, cached)
+
+    def _weight(self, power: Expr, token: Expr) -> Expr:
+        return power * self.value_steps[[token]]
 
 
 class FixedTask(_Task):
@@ -277,6 +291,55 @@ class FixedTask(_Task):
 
     def _mixed(self, total: Expr, query: Expr) -> Expr:
         return fixed.dequantize(total, self.weight_shifts[[query]], fixed.BITS)
+
+
+class _Reader:
+    """Gives one head's keys or values to a tile, a block at a time.
+
+    A tile that cannot read 16 bits gets a copy on the stack, widened to its format.
+    """
+
+    def __init__(self, name: str, cache: Operand, tile: TileShape, head: Expr) -> None:
+        self._name, self._cache, self._tile, self._head = name, cache, tile, head
+        self._wide = self._start = None
+        if isinstance(tile, PagedShape):
+            self._start = _reset(local(f"{name}_start", (1,), "int64"), 0)
+        elif cache.dtype != tile.format.operand_dtype:
+            self._wide = local(f"wide_{name}s", cache.shape[2:], tile.format.operand_dtype)
+        # Its arrays on the stack.
+        self.own = [each for each in (self._wide, self._start) if each]
+
+    def open(self, page: Expr) -> None:
+        self._page = page
+        if wide := self._wide:
+            size = math.prod(wide.shape)
+            with span(f"widen_{self._name}", "element", size) as element:
+                at = reshape_index([element], (size,), wide.shape)
+                store(wide, at, self._cache[[page, self._head, *at]].astype(wide.dtype))
+
+    def multiply(self, sums: Expr, lhs: Expr, n: Expr, lines: Expr) -> None:
+        """With tile `n` of the open block."""
+        corner = _corner(self._tile, n)
+        rhs = self._wide[corner] if self._wide else self._cache[[self._page, self._head, *corner]]
+        if self._start:
+            _call_paged(self._tile, [sums, lhs, rhs, self._start[[0]]], 1)
+        else:
+            emit_call(self._tile, sums, lhs, rhs, lines)
+
+
+def _corner(tile: TileShape, n: Expr) -> Index:
+    """Where tile `n` begins in a head's part of a block."""
+    across = tile.panel // tile.columns
+    return [n // across, 0, n % across * tile.columns, 0]
+
+
+def _call_paged(tile: TileShape, firsts: Sequence[Expr], blocks: Expr) -> None:
+    T.evaluate(tirx.call_extern("void", tile.name, *map(tirx.address_of, firsts), blocks))
+
+
+def _step(shift: Expr) -> Expr:
+    """2^-shift, from a sum that is large enough for the quick conversion."""
+    return fixed.dequantize(literal(1 << 32, "uint64"), shift, 32)
 
 
 def _touches(read: Sequence[Operand], updated: Sequence[Operand], *written: Expr) -> None:

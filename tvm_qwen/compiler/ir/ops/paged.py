@@ -13,11 +13,21 @@ from tvm import tirx
 
 from tvm_qwen.compiler.ir.kernel import Operand, lanes, let, loop, store, tasks
 from tvm_qwen.compiler.ir.operator import Kind, Operator
+from tvm_qwen.compiler.ir.ops.elementwise import Elementwise
 from tvm_qwen.compiler.ir.ops.indexing import checked_index
 from tvm_qwen.compiler.ir.shapes import Expr, TensorType
 from tvm_qwen.system.arrays import Array
 
 BLOCK_TOKENS = 32
+_MOST_INT16 = 2**15 - 1
+
+# For a 16-bit cache. Rounding takes a value that lies just under 2^15 one step too far.
+NARROW = Elementwise(
+    "tq.narrow",
+    lambda x: np.minimum(x, _MOST_INT16),
+    lambda x: tirx.min(x, _MOST_INT16).astype("int16"),
+    "int16",
+)
 
 
 class Row:

@@ -1,7 +1,8 @@
 """A `fixed` tile in RV64 assembly that goes on along K through several blocks of the cache.
 
 A block has only 16 lines of values. An ordinary tile would move its sums and its saved registers
-through memory for each, which under QEMU adds a fifth to its time.
+through memory for each, which under QEMU adds a fifth to its time. It also reads a 16-bit cache as
+it lies, which any other tile needs widened first.
 """
 
 import itertools
@@ -33,18 +34,26 @@ class PagedShape(TileShape):
     """
 
     lines: int
+    rhs_bits: int = 32
 
     @property
     def name(self) -> str:
-        return f"{super().name}_in_{self.lines}s"
+        return f"{super().name}_in_{self.lines}s" + ("_int16" if self.rhs_bits == 16 else "")
 
     @property
     def prototype(self) -> str:
-        return super().prototype.replace("int64_t lines", "const int64_t *starts, int64_t count")
+        plain = super().prototype.replace("int32_t *rhs", f"int{self.rhs_bits}_t *rhs")
+        return plain.replace("int64_t lines", "const int64_t *starts, int64_t count")
+
+    @property
+    def cells_a_word(self) -> int:
+        return 32 // self.rhs_bits
 
 
 def _source(tile: TileShape) -> str | None:
     assert isinstance(tile, PagedShape)
+    if tile.columns % tile.cells_a_word:
+        return None
     routine = Routine()
     try:
         _body(routine, tile)
@@ -54,16 +63,17 @@ def _source(tile: TileShape) -> str | None:
 
 
 def _body(r: Routine, tile: PagedShape) -> None:
-    """Loads come in long runs, for the reasons in tiles/riscv.py."""
+    """Loads come in long runs, for the reasons in riscv.py."""
     held = 2 if tile.rows <= 2 and tile.lines % 2 == 0 else 1
     count, end, b0, b1 = r.take(4)
     pairs = [r.take(2) for _ in range(held * tile.rows)]
     sums = r.take(tile.rows * tile.columns, or_float=True)
-    runs = math.ceil(tile.columns / max(r.free // held, 1))
-    words = [r.take(held, or_float=True) for _ in range(math.ceil(tile.columns / runs))]
+    width = tile.columns // tile.cells_a_word
+    runs = math.ceil(width / max(r.free // held, 1))
+    words = [r.take(held, or_float=True) for _ in range(math.ceil(width / runs))]
     homes = [(total, f"{n * WORD}({SUMS})") for n, total in enumerate(sums)]
-    lhs_line, rhs_line = tile.rows * WORD, tile.panel * WORD
-    start = f"ld {r.t0}, 0({_STARTS})", f"slli {r.t0}, {r.t0}, 2"
+    lhs_line, rhs_line = tile.rows * WORD, tile.panel * WORD // tile.cells_a_word
+    start = f"ld {r.t0}, 0({_STARTS})", f"slli {r.t0}, {r.t0}, {tile.rhs_bits // 16}"
 
     r.emit(f"mv {count}, {_COUNT}", *(load_word(*home) for home in homes))
     r.emit("1:", *start, f"add {RHS}, {RHS}, {r.t0}")
@@ -71,18 +81,22 @@ def _body(r: Routine, tile: PagedShape) -> None:
     r.emit("2:")
     for n, (_, a1) in enumerate(pairs):
         r.load(a1, LHS, n * WORD)
-    for first in range(0, tile.columns, len(words)):
-        run = list(itertools.product(range(first, tile.columns)[: len(words)], range(held)))
+    for first in range(0, width, len(words)):
+        run = list(itertools.product(range(first, width)[: len(words)], range(held)))
         for j, line in run:
             r.load(words[j - first][line], RHS, line * rhs_line + j * WORD)
         for a0, a1 in pairs if first == 0 else ():
             r.split(a1, a0, a1)
-        for j, line in run:
-            r.split(r.read(words[j - first][line]), b0, b1)
+        for (j, line), cell in itertools.product(run, range(tile.cells_a_word)):
+            word = r.read(words[j - first][line])
+            if tile.rhs_bits == 16:
+                _split_narrow(r, word, cell, b0, b1)
+            else:
+                r.split(word, b0, b1)
             for i, (a0, a1) in enumerate(pairs[line * tile.rows :][: tile.rows]):
                 r.emit(f"mul {r.t0}, {b0}, {a0}", f"mul {r.t1}, {b1}, {a1}")
                 r.emit(f"add {r.t0}, {r.t0}, {r.t1}")
-                r.add_to(sums[i * tile.columns + j], r.t0)
+                r.add_to(sums[i * tile.columns + j * tile.cells_a_word + cell], r.t0)
     r.advance(LHS, held * lhs_line)
     r.advance(RHS, held * rhs_line)
     r.emit(f"bltu {LHS}, {end}, 2b", *start, f"sub {RHS}, {RHS}, {r.t0}")
@@ -90,6 +104,12 @@ def _body(r: Routine, tile: PagedShape) -> None:
     r.advance(_STARTS, WORD)
     r.emit(f"addi {count}, {count}, -1", f"bnez {count}, 1b")
     r.emit(*(store_word(*home) for home in homes))
+
+
+def _split_narrow(r: Routine, word: str, cell: int, low: str, high: str) -> None:
+    """Turns the first or the second pair of int16 in a word into two int64."""
+    r.emit(f"slli {low}, {word}, {16 if cell else 48}", f"srai {low}, {low}, 48")
+    r.emit(f"srai {high}, {word}, 48" if cell else f"sraiw {high}, {word}, 16")
 
 
 PAGED_TILE = Tile(FIXED, _source, "assembly", needs=frozenset({"riscv64"}))
