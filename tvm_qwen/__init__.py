@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tvm_qwen.api.bench import bench
     from tvm_qwen.api.compile import compile  # noqa: A004
     from tvm_qwen.api.doctor import doctor
+    from tvm_qwen.api.export import export
     from tvm_qwen.api.generate import chat, generate
     from tvm_qwen.api.inspect import inspect
     from tvm_qwen.api.load import load
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from tvm_qwen.api.validate import validate
     from tvm_qwen.compiler.options import CompileFlags
     from tvm_qwen.generation.sampling import Sampling
-    from tvm_qwen.package.export import export
     from tvm_qwen.package.package import Package
     from tvm_qwen.system.progress import Progress
 
@@ -57,7 +57,7 @@ _HOMES = {
     "chat": "api.generate",
     "compile": "api.compile",
     "doctor": "api.doctor",
-    "export": "package.export",
+    "export": "api.export",
     "generate": "api.generate",
     "inspect": "api.inspect",
     "load": "api.load",

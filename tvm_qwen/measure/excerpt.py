@@ -11,6 +11,7 @@ from tvm import ir
 from tvm_qwen.compiler.codegen.lowering import substituted
 from tvm_qwen.compiler.ir.function import Function, Node
 from tvm_qwen.compiler.ir.graph import Graph
+from tvm_qwen.compiler.ir.operator import with_extents
 from tvm_qwen.compiler.ir.shapes import ROWS, Expr, TensorType
 from tvm_qwen.compiler.passes.kernels import Kernel
 from tvm_qwen.package.program import Tensor
@@ -42,6 +43,8 @@ class Excerpt:
         for binding in (binding for block in definition.body.blocks for binding in block.bindings):
             if isinstance(binding.value, ir.Call):
                 operator, arguments = Node.of(binding.value)
+                # `substituted` does not look into a call's attributes.
+                operator = with_extents(operator, lambda extent: substituted(extent, rows, ROWS))
                 values[binding.var] = graph.apply(operator, *(values[var] for var in arguments))
             else:
                 values[binding.var] = graph.constant(binding.value.value.numpy())

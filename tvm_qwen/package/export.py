@@ -6,7 +6,7 @@ import re
 import shlex
 import textwrap
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import jinja2
@@ -22,6 +22,7 @@ from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.cpu import Cpu
 from tvm_qwen.target.device_tree import PLACEMENTS
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags
+from tvm_qwen.target.toolchain import write_tree
 
 _SOURCE_FOLDERS = ("src/", "crt_runtime/", "board/")
 # The C type that holds an element, and the function of main.c that prints it.
@@ -40,16 +41,25 @@ def export(package: Package | str | os.PathLike[str], output: str | os.PathLike[
     check_vacant(Path(output))
     if not isinstance(package, Package):
         package = Package.open(package)
+    return write_project(package, Path(output), {})
+
+
+def write_project(
+    package: Package, output: Path, files: Mapping[str, bytes], *, count_instructions: bool = False
+) -> Path:
+    """`files` are added to the project, or take the place of its own."""
     names = [name for name in package.metadata.files if _belongs_in_project(package, name)]
-    texts = _render(package, [name for name in names if name.startswith(_SOURCE_FOLDERS)])
-    with staged(Path(output), check_vacant) as folder:
+    code = [name for name in names if name.startswith(_SOURCE_FOLDERS)]
+    texts = _render(package, code, count_instructions)
+    with staged(output, check_vacant) as folder:
         for name in (METADATA, *names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as copy:
                 copy_sparse(package.path / name, copy.fileno())
         for name, text in texts.items():
             (folder / name).write_text(text)
-    return Path(output)
+        write_tree(folder, files)
+    return output
 
 
 def _belongs_in_project(package: Package, name: str) -> bool:
@@ -60,7 +70,7 @@ def _belongs_in_project(package: Package, name: str) -> bool:
     return name != IMAGE and name.lower() not in ("gnumakefile", "makefile")
 
 
-def _render(package: Package, code: list[str]) -> dict[str, str]:
+def _render(package: Package, code: list[str], count_instructions: bool) -> dict[str, str]:
     for name in code:
         if not re.fullmatch(r"[\w./-]+", name, re.ASCII):
             raise InputError(f"{package.path}: a Makefile cannot name the source file {name!r}")
@@ -81,10 +91,15 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
         "includes": " ".join(INCLUDE_FLAGS),
         "sources": _wrapped(["main.c", *(name for name in code if name.endswith((".c", ".S")))]),
         "headers": _wrapped(name for name in code if name.endswith(".h")),
-        "qemu": _qemu_values(metadata) if board.isa != "host" else None,
+        "qemu": _qemu_values(metadata, count_instructions) if board.isa != "host" else None,
         "inputs": entry.inputs,
         "outputs": [_print_arguments(tensor) for tensor in entry.outputs],
     }
+    return {name: render(name, **values) for name in ("main.c", "Makefile")}
+
+
+def render(name: str, /, **values: object) -> str:
+    """Fills in templates/NAME.in."""
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     templates = jinja2.Environment(
         loader=loader,
@@ -92,10 +107,10 @@ def _render(package: Package, code: list[str]) -> dict[str, str]:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    return {n: templates.get_template(f"{n}.in").render(values) for n in ("main.c", "Makefile")}
+    return templates.get_template(f"{name}.in").render(values)
 
 
-def _qemu_values(metadata: Metadata) -> dict[str, object] | None:
+def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, object] | None:
     """What `make run` needs to know, for whichever QEMU it finds. It calls QEMU 7.2 702."""
     qemu = metadata.board.qemu
     if qemu is None:
@@ -110,7 +125,11 @@ def _qemu_values(metadata: Metadata) -> dict[str, object] | None:
     }
     clashes = [(_number(p.since), device_tree_clash(metadata.memory_map, p)) for p in PLACEMENTS]
     return {
-        "arguments": _wrapped(machine_arguments(metadata, f"build/{IMAGE}", *ram)),
+        "arguments": _wrapped(
+            machine_arguments(
+                metadata, f"build/{IMAGE}", *ram, count_instructions=count_instructions
+            )
+        ),
         "cpus": list(cpus.items()),
         "clashes": clashes if any(clash for _, clash in clashes) else [],
         "loads": [_load(metadata, tensor) for tensor in metadata.program.entries[0].inputs],

@@ -4,24 +4,21 @@ Integers must be equal, which covers packed operands, shifts and the cache. A fl
 what the roundings inside that one kernel can come to.
 """
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from tvm import ir
 
 from tvm_qwen.compiler.codegen.definitions import Definitions, Place
-from tvm_qwen.compiler.ir.function import Node, Var
-from tvm_qwen.compiler.ir.operator import Operator
-from tvm_qwen.compiler.ir.shapes import Expr, TensorType, at_rows
+from tvm_qwen.compiler.ir.function import Var
+from tvm_qwen.compiler.ir.shapes import TensorType
 from tvm_qwen.package.metadata import WEIGHTS
 from tvm_qwen.package.program import Entry, Tensor
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.system.arrays import Array
+from tvm_qwen.validation.definition import KernelDefinition
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.node_check import NodeCheck
-from tvm_qwen.validation.tensor_ir import UndefinedError, deviation_of, result_of
+from tvm_qwen.validation.tensor_ir import UndefinedError
 
 
 class KernelComparison:
@@ -32,7 +29,7 @@ class KernelComparison:
         # What kernels have stored. Later ones are held to that, and not to what memory holds by
         # then, so a stray write shows too.
         self._stored: dict[Place, Array] = {}
-        self._kernels: dict[tuple[str, int], _Kernel] = {}
+        self._kernels: dict[tuple[str, int], KernelDefinition] = {}
         self._worst: dict[str, NodeCheck] = {}
         self.fault: NodeCheck | None = None
         # Kernels whose TensorIR cannot be evaluated in NumPy.
@@ -49,7 +46,7 @@ class KernelComparison:
         call = entry.calls[index]
         if (call.kernel, rows) not in self._kernels:
             function = self._definitions.functions[call.kernel]
-            self._kernels[call.kernel, rows] = _Kernel(function, rows)
+            self._kernels[call.kernel, rows] = KernelDefinition(function, rows)
         kernel = self._kernels[call.kernel, rows]
         places = self._definitions.places[entry.name][index]
         buffers = zip(kernel.buffers.items(), places, strict=False)
@@ -91,52 +88,9 @@ class KernelComparison:
         return self._guest.read(tensor)
 
 
-class _Kernel:
-    """A kernel's definition at one row count."""
-
-    def __init__(self, function: Expr, rows: int) -> None:
-        def type_of(var: Var) -> TensorType:
-            shape, dtype = TensorType.of(var)
-            return TensorType(at_rows(shape, rows), dtype)
-
-        self.result = function.body.body
-        self.result_type = type_of(self.result)
-        self.buffers = {var: type_of(var) for var in function.params}
-        self._steps: dict[Var, Node] = {}
-        self._scalars: dict[Var, Array] = {}
-        for binding in (each for block in function.body.blocks for each in block.bindings):
-            if isinstance(binding.value, ir.Call):
-                operator, arguments = Node.of(binding.value)
-                self._steps[binding.var] = Node(_at_rows(operator, rows), arguments)
-            else:
-                self._scalars[binding.var] = binding.value.value.numpy()
-
-    def complete(self, known: Mapping[Var, Array]) -> dict[Var, Array]:
-        """All values, given the inputs and any others."""
-        values = {**self._scalars, **known}
-        for var, (operator, arguments) in self._steps.items():
-            if var not in values:
-                values[var] = result_of(operator, [values[argument] for argument in arguments])
-        return values
-
-    def slack(self, values: Mapping[Var, Array]) -> Array:
-        """How far the result moves, in sum, when each step in turn is off by its deviation."""
-        total = np.zeros(values[self.result].shape)
-        earlier = {var: values[var] for var in self.buffers}
-        for var, (operator, arguments) in self._steps.items():
-            value = earlier[var] = values[var]
-            deviation = deviation_of(operator, value, [values[each] for each in arguments])
-            if deviation is not None:
-                tried = (
-                    self.complete(earlier | {var: _moved(value, d)})
-                    for d in (deviation, -deviation)
-                )
-                spreads = (errors(each[self.result], values[self.result]) for each in tried)
-                total += np.nan_to_num(np.maximum(*spreads), posinf=0)
-        return total
-
-
-def _measure(check: NodeCheck, actual: Array, kernel: _Kernel, values: Mapping[Var, Array]) -> None:
+def _measure(
+    check: NodeCheck, actual: Array, kernel: KernelDefinition, values: Mapping[Var, Array]
+) -> None:
     expected = values[kernel.result]
     check.scale = float(
         np.abs(expected, dtype=np.float32).max(where=np.isfinite(expected), initial=0)
@@ -148,24 +102,3 @@ def _measure(check: NodeCheck, actual: Array, kernel: _Kernel, values: Mapping[V
         excess = np.where(error == 0, 0, error / kernel.slack(values))
     at = np.unravel_index(excess.argmax(), excess.shape)
     check.error, check.excess, check.at = float(error[at]), float(excess[at]), tuple(map(int, at))
-
-
-def _moved(value: Array, change: Array) -> Array:
-    limit = np.finfo(value.dtype).max
-    moved = np.clip(value + change, -limit, limit).astype(value.dtype)
-    return np.where(np.isfinite(value), moved, value)
-
-
-def _at_rows(operator: Any, rows: int) -> Operator:
-    """The operator with numbers for the extents in it that depend on the row count."""
-
-    def bound(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(bound, value))
-        is_extent = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
-        return at_rows((value,), rows)[0] if is_extent else value
-
-    fields = {field.name: getattr(operator, field.name) for field in dataclasses.fields(operator)}
-    changes = {name: new for name, old in fields.items() if repr(new := bound(old)) != repr(old)}
-    result: Operator = dataclasses.replace(operator, **changes) if changes else operator
-    return result

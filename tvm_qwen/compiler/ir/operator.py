@@ -131,6 +131,22 @@ def decode(call: Expr) -> Operator:
     return _decoders[call.op.name](call)
 
 
+def with_extents(operator: Any, change: Callable[[Expr], Any]) -> Operator:
+    """The operator with `change` made to the extents in it that depend on the row count."""
+
+    def changed(value: Any) -> Any:
+        if type(value) is tuple:
+            parts = tuple(map(changed, value))
+            return value if all(a is b for a, b in zip(parts, value, strict=True)) else parts
+        is_extent = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
+        return change(value) if is_extent else value
+
+    fields = {field.name: getattr(operator, field.name) for field in dataclasses.fields(operator)}
+    changes = {name: new for name, old in fields.items() if (new := changed(old)) is not old}
+    result: Operator = dataclasses.replace(operator, **changes) if changes else operator
+    return result
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, tvm_ffi.Array):
         return tuple(map(_plain, value))

@@ -1,0 +1,198 @@
+"""Cuts one kernel's function down to a few rows and columns, with the same operators.
+
+The smaller result is asked of the last call, which asks smaller operands of those before it. An
+axis that depends on the entry's row count is left as it is, for the caller to pass fewer rows.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tvm_qwen.compiler.ir.function import Function, Node, Var
+from tvm_qwen.compiler.ir.graph import Graph, dtype_of, shape_of
+from tvm_qwen.compiler.ir.operator import Kind, Operator
+from tvm_qwen.compiler.ir.ops.attention import CachedAttention
+from tvm_qwen.compiler.ir.ops.generic import TirCall
+from tvm_qwen.compiler.ir.ops.indexing import Gather
+from tvm_qwen.compiler.ir.ops.packing import GatherPacked, Pack, PairSums
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
+from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
+from tvm_qwen.compiler.ir.ops.views import Broadcast, Permute, Reshape, Slice
+from tvm_qwen.compiler.ir.shapes import Dim, Shape, ceil_div, same, same_shape, size
+from tvm_qwen.schedules.formats import FORMATS
+
+# What is kept of a table that is looked up in, and of a mixture's experts.
+_TABLE_ROWS = 8
+_EXPERTS = 2
+
+
+def cut(function: Function, rows: int | None, columns: int | None, tokens: int) -> Function:
+    """A cache keeps one head, with room for `tokens`. Raises ValueError if an operator objects."""
+    (result,) = function.outputs.values()
+    anchors = (v for v, node in function.nodes.items() if node.operator.kind >= Kind.ANCHOR)
+    lead = next(anchors, result)
+    shape, blocks = shape_of(lead), ceil_div(tokens, BLOCK_TOKENS)
+    match function.nodes.get(lead):
+        case Node(CachedAttention() as attention):
+            smaller = (shape[0], attention.queries_per_key, shape[2])
+        case Node(CacheStore()):
+            smaller = (blocks, 1, *shape[2:])
+        case Node(Pack() as pack):
+            smaller = (*_fewer(shape[:-3], rows and ceil_div(rows, pack.panel)), *shape[-3:])
+        case Node(PairSums()):
+            smaller = (*_fewer(shape[:-1], rows and ceil_div(rows, shape[-1])), shape[-1])
+        case _:
+            smaller = (*_fewer(shape[:-1], rows), *_fewer(shape[-1:], columns))
+    cutter = _Cutter(function, blocks)
+    return cutter.graph.finish(
+        {"y": cutter.value(result, _regrouped(shape, smaller, shape_of(result)))}
+    )
+
+
+def _fewer(shape: Shape, most: int | None) -> Shape:
+    """At most `most` elements, for which the outer axes give way first."""
+    if most is None or not all(isinstance(extent, int) for extent in shape):
+        return shape
+    kept: list[int] = []
+    for extent in reversed(shape):
+        kept.insert(0, min(extent, max(1, most // math.prod(kept))))
+    return tuple(kept)
+
+
+def _regrouped(before: Shape, after: Shape, other: Shape) -> Shape:
+    """What `other`, a reshape of `before`, becomes when that is cut to `after`."""
+    result = list(other)
+    for ours, theirs in _groups(before, other):
+        if not same_shape(before[ours], after[ours]):
+            total = size(after[ours])
+            if not all(isinstance(extent, int) for extent in (total, *other[theirs][1:])):
+                raise ValueError("a reshape mixes its rows and columns")
+            for axis in reversed(range(theirs.start, theirs.stop)):
+                is_whole = axis > theirs.start and total % other[axis] == 0
+                result[axis] = other[axis] if is_whole else total
+                total //= result[axis]
+    return tuple(result)
+
+
+def _groups(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements in two shapes of one tensor."""
+    start = other_start = 0
+    for end in range(1, len(first) + 1):
+        for other_end in range(other_start + 1, len(second) + 1):
+            if same(size(first[start:end]), size(second[other_start:other_end])):
+                yield slice(start, end), slice(other_start, other_end)
+                start, other_start = end, other_end
+                break
+
+
+def _following(before: Shape, after: Shape, operand: Shape, *, leading: bool = True) -> Shape:
+    """Cuts the operand's axes that match the result's, counted from the end or else the start."""
+    shape = list(operand)
+    for axis, (old, new) in enumerate(zip(before, after, strict=True)):
+        places = (axis + len(operand) - len(before), *([axis] if leading else []))
+        for place in (p for p in places if 0 <= p < len(operand) and same(operand[p], old)):
+            shape[place] = new
+            break
+    return tuple(shape)
+
+
+class _Cutter:
+    def __init__(self, function: Function, blocks: int) -> None:
+        self._function, self._blocks = function, blocks
+        self.graph = Graph(function.name, function.max_rows)
+        self._values: dict[tuple[Var, str], Var] = {}
+
+    def value(self, var: Var, shape: Shape) -> Var:
+        """`var` in the new graph, cut to `shape`."""
+        key = var, repr(shape)
+        if key not in self._values:
+            self._values[key] = self._make(var, shape)
+            if not same_shape(shape_of(self._values[key]), shape):
+                raise ValueError("its operands do not follow its result")
+        return self._values[key]
+
+    def _make(self, var: Var, shape: Shape) -> Var:
+        if var in self._function.weights:
+            return self.graph.weight(self._function.weights[var])
+        if var not in self._function.nodes:
+            return self.graph.input(f"x{len(self._values)}", shape, dtype_of(var))
+        operator, arguments = self._function.nodes[var]
+        operator, shapes = self._asked(operator, shape_of(var), shape, *map(shape_of, arguments))
+        operands = [self.value(*pair) for pair in zip(arguments, shapes, strict=True)]
+        return self.graph.apply(operator, *operands)
+
+    def _asked(
+        self, operator: Operator, before: Shape, after: Shape, *operands: Shape
+    ) -> tuple[Operator, list[Shape]]:
+        """The operator and its operands' shapes, for a result that is cut to `after`."""
+        is_broadcast = operator.kind <= Kind.ELEMENTWISE
+        shapes = [_following(before, after, each, leading=not is_broadcast) for each in operands]
+        first = operands[0]
+        match operator:
+            case TirCall() if not same_shape(before, after):
+                raise ValueError("its TensorIR has fixed extents")
+            case Reshape():
+                return Reshape(after), [_regrouped(before, after, first)]
+            case Broadcast():
+                return Broadcast(after), shapes
+            case Permute(axes):
+                return operator, [tuple(after[axes.index(axis)] for axis in range(len(axes)))]
+            case Slice(axis, start, count, step):
+                reach = (
+                    max(start, start + (after[axis] - 1) * step) + 1
+                    if isinstance(count, int) and count != after[axis]
+                    else first[axis]
+                )
+                return replace(operator, count=after[axis]), [
+                    (*after[:axis], reach, *after[axis + 1 :])
+                ]
+            case Gather(axis):
+                end = axis + len(operands[1])
+                table = (*after[:axis], *_fewer(first[axis : axis + 1], _TABLE_ROWS), *after[end:])
+                return operator, [table, after[axis:end]]
+            case GatherPacked(numerics, vectors):
+                format, panel = FORMATS[numerics], min(first[-2], _TABLE_ROWS)
+                table = (1, format.rhs_lines(format.lhs_lines(after[-1])), panel, first[-1])
+                return GatherPacked(numerics, min(vectors, panel), after[-1]), [table, after[:-1]]
+            case Pack(panel):
+                rows = _least(first[-2], after[-4] * panel)
+                source = (*after[:-4], rows, first[-1])
+                return operator, [_following(first, source, s, leading=False) for s in operands]
+            case PairSums():
+                return operator, [(*after[:-1], *first[-3:])]
+            case TiledMatMul():
+                return _matmul(operator, before, after, *operands)
+            case CacheStore():
+                x = operands[1]
+                return operator, [after, (x[0], 1, x[2]), *operands[2:]]
+            case CachedAttention():
+                cached = {1, 2, 7, 8}
+                return operator, [
+                    shape
+                    if 3 <= n <= 5
+                    else (self._blocks if n in cached else shape[0], 1, *shape[2:])
+                    for n, shape in enumerate(operands)
+                ]
+        return operator, shapes
+
+
+def _least(extent: Dim, most: Dim) -> Dim:
+    return min(extent, most) if isinstance(extent, int) else extent
+
+
+def _matmul(
+    operator: TiledMatMul, before: Shape, after: Shape, lhs: Shape, rhs: Shape, *chosen: Shape
+) -> tuple[Operator, list[Shape]]:
+    """The tile stays, and the whole of K. The panel narrows to the columns that are left."""
+    (rows, columns), plan = after[-2:], operator.plan
+    panel = min(plan.panel, ceil_div(columns, plan.tile_columns) * plan.tile_columns)
+
+    def batch(shape: Shape) -> Shape:
+        return _following(before[:-2], after[:-2], shape, leading=False)
+
+    matrices = _fewer(rhs[:-4], _EXPERTS) if chosen else batch(rhs[:-4])
+    return replace(operator, rows=rows, columns=columns, plan=plan._replace(panel=panel)), [
+        (*batch(lhs[:-4]), ceil_div(rows, plan.tile_rows), *lhs[-3:]),
+        (*matrices, ceil_div(columns, panel), rhs[-3], panel, rhs[-1]),
+        *map(batch, chosen),
+    ]

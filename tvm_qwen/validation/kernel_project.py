@@ -1,0 +1,230 @@
+"""One of a package's kernels as a C project that tests and times it, for a slow simulator."""
+
+import contextlib
+import difflib
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import tvm_ffi
+import xxhash
+from tvm import tirx
+
+from tvm_qwen.compiler.codegen.definitions import Definitions
+from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
+from tvm_qwen.compiler.codegen.sources import generate_sources
+from tvm_qwen.compiler.ir.function import Function, Node
+from tvm_qwen.compiler.ir.graph import shape_of
+from tvm_qwen.compiler.ir.ops.attention import CachedAttention
+from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
+from tvm_qwen.compiler.ir.shapes import ROWS, Expr
+from tvm_qwen.compiler.passes.call_list import CallList, flatten
+from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.measure.c_package import c_package
+from tvm_qwen.measure.excerpt import Excerpt
+from tvm_qwen.package.export import render, write_project
+from tvm_qwen.package.package import Package
+from tvm_qwen.package.program import Call, Entry
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import Progress
+from tvm_qwen.system.text import shape_text, size_text
+from tvm_qwen.target.board import PAGE_BYTES, Board, load_board
+from tvm_qwen.target.board_tile import tiles_among
+from tvm_qwen.target.target import Target
+from tvm_qwen.target.toolchain import Toolchain, write_tree
+from tvm_qwen.validation.cutting import cut
+from tvm_qwen.validation.definition import KernelDefinition
+from tvm_qwen.validation.operands import seeded_values
+from tvm_qwen.validation.tensor_ir import UndefinedError
+
+_CODE_BYTES = 512 * 1024
+# Code reaches its data with 32-bit offsets, and QEMU's device tree lies 1 GiB into RAM.
+_MAX_DATA_BYTES = 1000 * 2**20
+_FLOATS = {"float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class _Case:
+    """The kernel as it is exported, with its operands and what it must make of them."""
+
+    calls: CallList
+    rows: int
+    operands: list[Array]
+    expected: Array
+    # For each element. None asks for every bit.
+    tolerance: Array | None
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        arrays = {f"operand_{n}": operand for n, operand in enumerate(self.operands)}
+        arrays["expected"] = self.expected
+        if self.tolerance is not None:
+            arrays["tolerance"] = self.tolerance
+        return {f"data/{name}.bin": array.tobytes() for name, array in arrays.items()}
+
+
+def export_kernel(
+    package: Package,
+    output: Path,
+    name: str,
+    rows: int | None,
+    columns: int | None,
+    progress: Progress,
+) -> Path:
+    """Compiles the kernel again from its definition, for one hart of the package's own target."""
+    function = _function(package, name)
+    with tempfile.TemporaryDirectory(prefix="tvm-qwen-") as scratch:
+        board = _board(package, Path(scratch, "board"))
+        toolchain = Toolchain(board, None, package.options.get("mcpu"), package.vlen)
+        target = Target(board, toolchain.cpu, 1)
+        context = Context(target, package.options.get("numerics", "fixed"), Recorded(target))
+        progress.advance("Computing the expected output", 0, 1)
+        case = _smallest_case(name, function, context, rows, columns, progress)
+        progress.advance("Computing the expected output", 1, 1)
+
+        files = case.files
+        data_bytes = sum(map(len, files.values())) + case.expected.nbytes
+        if data_bytes > _MAX_DATA_BYTES:
+            raise InputError(
+                f"{name} has {size_text(data_bytes)} of data; cut it with --rows and --columns"
+            )
+        toolchain.board = _sized(board, data_bytes)
+        program = _program(Path(scratch, "package"), name, case, target, toolchain, progress)
+        files["main.c"] = _main(name, case, files).encode()
+        write_project(program, output, files, count_instructions=True)
+    progress.note(
+        f"{name} gives {shape_text(case.expected.shape)}, with {size_text(data_bytes)} of data"
+    )
+    return output
+
+
+def _function(package: Package, name: str) -> Function:
+    entries = {call.kernel: entry for entry in package.program.entries for call in entry.calls}
+    if name not in entries:
+        near = difflib.get_close_matches(name, entries)
+        hint = f"did you mean {' or '.join(near)}? " if near else ""
+        raise InputError(
+            f"--kernel {name}: {package.path} has no such kernel; {hint}"
+            "`tvm-qwen inspect --kernels` lists them"
+        )
+    definition = Definitions.needed_by("--kernel", package).functions[name]
+    rows: list[Expr] = []
+    for extent in (d for var in definition.params for d in shape_of(var) if not isinstance(d, int)):
+        tvm_ffi.structural_walk(extent, (tirx.Var, rows.append))
+    parts = tvm_ffi.Array([definition, rows[0] if rows else ROWS])
+    return Excerpt(parts, entries[name].max_rows, 0).function("kernel")
+
+
+def _board(package: Package, folder: Path) -> Board:
+    """From the package's own copy."""
+    names = [name for name in package.metadata.files if name.startswith("board/")]
+    tree = {name.removeprefix("board/"): package.read_file(name) or b"" for name in names}
+    if "link.ld" in tree:  # the build puts these in front again
+        tree["link.ld"] = re.sub(rb"\A(\w+ = 0x\w+;\n)+\n", b"", tree["link.ld"])
+    write_tree(folder, tree)
+    is_built_in = False
+    with contextlib.suppress(InputError):
+        named = load_board(str(package.options.get("target")))
+        is_built_in = named.is_built_in and named.name == package.board.name
+    # Version 1, since the audit has judged this code already.
+    return Board(folder, package.board, tiles_among(sorted(folder.glob("tiles/*"))), is_built_in, 1)
+
+
+def _sized(board: Board, data_bytes: int) -> Board:
+    """With an image of the size that is needed, so that the stack lies just after it."""
+    if board.isa == "host":
+        return board
+    image_bytes = _CODE_BYTES + -(-data_bytes // PAGE_BYTES) * PAGE_BYTES
+    try:
+        ram = msgspec.structs.replace(board.spec.ram, image_bytes=image_bytes)
+    except ValueError as error:
+        raise InputError(f"{board.name}: {error}; cut it with --rows and --columns") from None
+    return replace(board, spec=msgspec.structs.replace(board.spec, ram=ram))
+
+
+def _smallest_case(
+    name: str,
+    function: Function,
+    context: Context,
+    rows: int | None,
+    columns: int | None,
+    progress: Progress,
+) -> _Case:
+    count = min(rows or function.max_rows, function.max_rows)
+    tokens = min(max(columns or BLOCK_TOKENS, count), _cache_tokens(function))
+    # By what each leaves whole.
+    cuts = {"": (rows, columns)}
+    if rows and columns:
+        cuts |= {"columns": (rows, None), "rows": (None, columns)}
+    for whole, sizes in cuts.items() if rows or columns else ():
+        with contextlib.suppress(ValueError, IndexError):
+            case = _case(cut(function, *sizes, tokens), context, count, tokens)
+            if whole:
+                progress.note(f"{name} cannot be cut along its {whole}, so it keeps them")
+            return case
+    if rows or columns:
+        progress.note(f"{name} cannot be cut, so it keeps its size")
+    try:
+        return _case(function, context, count, tokens)
+    except UndefinedError as error:
+        raise InputError(f"--kernel {name} has no expected output, since {error}") from None
+
+
+def _cache_tokens(function: Function) -> int:
+    """The most that one sequence can hold."""
+    for node in function.nodes.values():
+        match node:
+            case Node(CacheStore(), [*_, table]) | Node(
+                CachedAttention(), [_, _, _, _, _, table, *_]
+            ):
+                return int(shape_of(table)[1]) * BLOCK_TOKENS
+    return function.max_rows
+
+
+def _case(function: Function, context: Context, rows: int, tokens: int) -> _Case:
+    calls = flatten([function], context)
+    if len(calls.entries[0].calls) != 1:
+        raise ValueError("it no longer fuses into one kernel")
+    kernel = KernelDefinition(calls.kernels[0].definition, rows)
+    values = seeded_values(kernel, max(tokens, rows))
+    expected, slack = values[kernel.result], kernel.slack(values)
+    is_rounded = expected.dtype.name in _FLOATS and slack.any()
+    tolerance = slack.astype(expected.dtype) if is_rounded else None
+    return _Case(calls, rows, [values[var] for var in kernel.buffers], expected, tolerance)
+
+
+def _program(
+    folder: Path, name: str, case: _Case, target: Target, toolchain: Toolchain, progress: Progress
+) -> Package:
+    """A package whose one entry calls the kernel on the buffers that main.c names."""
+    (kernel,) = case.calls.kernels
+    loops = to_loops(kernel.function)
+    sources = generate_sources(case.calls, {kernel.name: loops}, [], target, progress)
+    # This program is itself a check of a board's tile, and the one at boot is far longer.
+    for unused in ("model.c", "model.h", "tile_checks.c"):
+        sources.pop(unused, None)
+    count = len(case.operands) + (not kernel.in_place)
+    sources["buffers.h"] = f"extern void *tq_buffers[{count}];\n"
+    sources["buffers.c"] = f"void *tq_buffers[{count}];\n"
+    call = f"{kernel.name}({''.join(f'tq_buffers[{n}], ' for n in range(count))}rows);"
+    entry = Entry("run_kernel", case.rows, (), (), (Call(kernel.name, name),))
+    return c_package(folder, toolchain, 1, [(entry, call)], sources, stack_bytes=stack_bytes(loops))
+
+
+def _main(name: str, case: _Case, files: dict[str, bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for content in files.values():
+        digest.update(content)
+    return render(
+        "kernel_main.c",
+        name=re.sub(r"\W", "_", name, flags=re.ASCII),
+        digest=digest.hexdigest(),
+        case=case,
+        in_place=case.calls.kernels[0].in_place,
+        element=_FLOATS.get(case.expected.dtype.name) or f"uint{8 * case.expected.itemsize}_t",
+        is_float=case.expected.dtype.name in _FLOATS,
+    )
