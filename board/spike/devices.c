@@ -21,24 +21,28 @@ enum { COMMAND_SHIFT = 48, EXIT = 0x0000, READ = 0x0100, WRITE = 0x0101 };
 enum { XON = 0x11 };
 
 static bool is_paced, has_asked, has_byte;
+/* Spike serves a request later, and queues its replies. QEMU serves it at once, and overwrites. */
+static bool host_queues;
 static uint8_t received;
 
 static void request(uint64_t command, uint64_t payload) {
   while (tohost) continue;
   tohost = command << COMMAND_SHIFT | payload;
+  if (tohost) host_queues = true;
 }
 
 /* In QEMU a reply to WRITE takes the place of an unread byte, so this goes before each. */
 static void take_reply(void) {
   uint64_t reply = fromhost;
   if (!reply || reply != fromhost) return; /* QEMU reads it in halves */
-  if (reply >> COMMAND_SHIFT != WRITE) {
-    if (has_byte) return;
+  if (reply >> COMMAND_SHIFT == WRITE) {
+    if (host_queues) fromhost = 0; /* in QEMU that could wipe a byte that has just come */
+  } else if (!has_byte) {
     received = (uint8_t)reply;
     has_byte = true;
     has_asked = false;
+    fromhost = 0;
   }
-  fromhost = 0;
 }
 
 void tq_board_write_byte(uint8_t byte) {

@@ -41,6 +41,7 @@ class Link:
         progress: Progress,
     ) -> None:
         self._machine, self._package = machine, package
+        machine.is_paced = package.board.paced_input
         self._verbose, self._progress = verbose, progress
         self._session: Session | PlainSession = (
             Session(machine, self._show_text)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 import os
 import select
 import subprocess
@@ -14,6 +15,9 @@ from tvm_qwen.system.escaping import one_line
 from tvm_qwen.system.process import describe_exit
 
 _LOG_BYTES = 4096
+_XON = b"\x11"
+# After this, a line that can lose bytes is taken to have lost the one that awaits its XON.
+_XON_SECONDS = 0.5
 
 
 class Machine(abc.ABC):
@@ -28,10 +32,13 @@ class Machine(abc.ABC):
     # What the user can look into, if the guest does not answer.
     checklist = ""
     outlives_the_run = False
+    # The line holds one byte, so each waits for the guest's XON to the one before.
+    is_paced = False
 
     def __init__(self, name: str, incoming: int, outgoing: int) -> None:
         self.name, self._incoming, self._outgoing = name, incoming, outgoing
         self._unsent = bytearray()
+        self._held_until = -math.inf
         os.set_blocking(incoming, False)
         os.set_blocking(outgoing, False)
 
@@ -54,22 +61,33 @@ class Machine(abc.ABC):
         while True:
             # Unlike select, poll takes descriptors above 1,023.
             events, poll = {self._incoming: select.POLLIN}, select.poll()
-            if self._unsent:
+            now, wake = time.monotonic(), deadline
+            if self._unsent and now < self._held_until:
+                wake = min(deadline, self._held_until)
+            elif self._unsent:
                 events[self._outgoing] = events.get(self._outgoing, 0) | select.POLLOUT
             for descriptor, mask in events.items():
                 poll.register(descriptor, mask)
-            ready = dict(poll.poll(max(0, deadline - time.monotonic()) * 1000))
-            if not ready:
+            ready = dict(poll.poll(max(0, wake - now) * 1000))
+            if not ready and wake == deadline:
                 return b""
             if ready.get(self._incoming, 0) & ~select.POLLOUT:
-                if received := os.read(self._incoming, 65536):
+                if not (received := os.read(self._incoming, 65536)):
+                    raise ConnectionResetError
+                if self.is_paced and _XON in received:
+                    received, self._held_until = received.replace(_XON, b""), -math.inf
+                if received:
                     return received
-                raise ConnectionResetError
             self._flush()
 
     def _flush(self) -> None:
+        if not self._unsent or time.monotonic() < self._held_until:
+            return
         with contextlib.suppress(BlockingIOError):
-            del self._unsent[: os.write(self._outgoing, self._unsent)]
+            part = self._unsent[:1] if self.is_paced else self._unsent
+            del self._unsent[: os.write(self._outgoing, part)]
+            if self.is_paced:
+                self._held_until = math.inf if self.memory else time.monotonic() + _XON_SECONDS
 
 
 class ProcessMachine(Machine):
