@@ -138,7 +138,7 @@ static void compare_sums(const struct tq_tile_check *check, struct round round) 
 
 static void run_round(const struct tq_tile_check *check, struct round round) {
   int64_t panel = round.is_in_wide_panel ? 2 * check->columns : check->columns;
-  int64_t lhs_lines = round.steps * check->step / check->lhs_cell;
+  int64_t lhs_lines = round.steps * check->lhs_lines_per_step;
   int64_t rhs_lines = round.steps * check->rhs_lines_per_step;
   int64_t lhs_line = check->rows * check->lhs_cell, rhs_line = panel * check->rhs_cell;
   fill(check->lhs, lhs_lines, lhs_line, round.lhs, check->any_lhs);

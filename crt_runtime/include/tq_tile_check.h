@@ -19,7 +19,7 @@ struct tq_tile_check {
   uint32_t (*any_lhs)(int64_t line), (*any_rhs)(int64_t line);
   /* Whether sums are floats, or else uint64_t. */
   bool is_float;
-  int64_t rows, columns, lhs_cell, rhs_cell, step, rhs_lines_per_step;
+  int64_t rows, columns, lhs_cell, rhs_cell, step, lhs_lines_per_step, rhs_lines_per_step;
   uint32_t *lhs, *rhs;
   uint64_t *found, *expected;
 };
@@ -30,13 +30,15 @@ struct tq_tile_check {
 #define TQ_SUMS_MARGIN 8
 
 /* Defines check_TILE, with room for its operands, from run_TILE, lhs_TILE and rhs_TILE. */
-#define TQ_TILE_CHECK(tile, file, is_float, rows, columns, lhs_cell, rhs_cell, step, rhs_lines) \
-  static _Alignas(8) uint32_t lhs_room_##tile[TQ_CHECKED_STEPS(step) * step * rows],            \
-      rhs_room_##tile[TQ_CHECKED_STEPS(step) * rhs_lines * 2 * columns * rhs_cell];             \
-  static uint64_t sums_room_##tile[2][rows * columns + 2 * TQ_SUMS_MARGIN];                     \
-  static const struct tq_tile_check check_##tile = {                                            \
-      #tile " (" file ")", run_##tile, lhs_##tile, rhs_##tile, is_float, rows, columns,         \
-      lhs_cell, rhs_cell, step, rhs_lines, lhs_room_##tile, rhs_room_##tile,                    \
+#define TQ_TILE_CHECK(tile, file, is_float, rows, columns, lhs_cell, rhs_cell, step, lhs_lines,  \
+                      rhs_lines)                                                                 \
+  static _Alignas(8) uint32_t                                                                    \
+      lhs_room_##tile[TQ_CHECKED_STEPS(step) * lhs_lines * rows * lhs_cell],                     \
+      rhs_room_##tile[TQ_CHECKED_STEPS(step) * rhs_lines * 2 * columns * rhs_cell];              \
+  static uint64_t sums_room_##tile[2][rows * columns + 2 * TQ_SUMS_MARGIN];                      \
+  static const struct tq_tile_check check_##tile = {                                             \
+      #tile " (" file ")", run_##tile, lhs_##tile, rhs_##tile, is_float, rows, columns,          \
+      lhs_cell, rhs_cell, step, lhs_lines, rhs_lines, lhs_room_##tile, rhs_room_##tile,          \
       sums_room_##tile[0], sums_room_##tile[1]}
 
 /* Returns only if the tile is right. */

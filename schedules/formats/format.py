@@ -12,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from tvm_qwen.system.arrays import Array
 
 Expr = Any
@@ -36,11 +38,14 @@ class WeightFormat(ABC):
     sum_dtype: str
     lhs_cell: int
     rhs_cell: int
-    # K is padded to whole steps of this many elements, which take this many lines of weights.
+    # K is padded to whole steps of this many elements, which take this many lines of weights,
+    # at most.
     step: int
     rhs_lines_per_step = 1
     # The built-in tiles take columns this many at a time.
     column_multiple = 1
+    # The longest K, where its sums have less room than any row's norm has.
+    max_depth: int | None = None
 
     # How floats become integers. None leaves them floats.
     row_scaling: Scaling | None = None
@@ -75,12 +80,16 @@ class WeightFormat(ABC):
         """The format that stands in where the right operand is not a constant weight."""
         return self.name
 
+    @property
+    def lhs_lines_per_step(self) -> int:
+        return self.step // self.lhs_cell
+
     def lhs_lines(self, depth: int) -> int:
         """The lines that hold `depth` elements along K, with their padding."""
-        return -(-depth // self.step) * self.step // self.lhs_cell
+        return -(-depth // self.step) * self.lhs_lines_per_step
 
     def rhs_lines(self, lhs_lines: int) -> int:
-        return lhs_lines * self.lhs_cell // self.step * self.rhs_lines_per_step
+        return lhs_lines // self.lhs_lines_per_step * self.rhs_lines_per_step
 
     @abstractmethod
     def default_tile(self, rows: int, columns: int) -> tuple[int, int]:
@@ -102,6 +111,10 @@ class WeightFormat(ABC):
         """`weight` in NumPy, for whole columns [..., words]."""
         return words
 
+    def decode_rows(self, words: Array) -> Array:
+        """The same for the left operand."""
+        return words
+
     @abstractmethod
     def sums(self, rows: Array, columns: Array) -> Array:
         """What a tile must sum to: [..., M, N] for [..., M, K] and decoded [..., N, K]."""
@@ -116,18 +129,27 @@ class QuantizedFormat(WeightFormat):
     # Both by the largest value.
     row_scaling: Scaling
     weight_scaling: Scaling
+    # Whether its scales are chosen by a search, and so heed `importance`.
+    is_searched = False
 
     @property
     def at_run_time(self) -> str:
         return "fixed"
 
     @abstractmethod
-    def encode(self, columns: Array) -> Array:
-        """The words of scaled columns [..., K], where K is in whole steps."""
+    def encode(self, columns: Array, importance: Array | None = None) -> Array:
+        """The words of scaled columns [..., K], where K is in whole steps.
+
+        `importance` [..., 1, K] is what a squared error costs in each feature.
+        """
 
     @abstractmethod
-    def rounded(self, columns: Array) -> Array:
+    def rounded(self, columns: Array, importance: Array | None = None) -> Array:
         """What is left of scaled columns [..., K], in real numbers.
 
         `validate` holds a package to this, so it must not be written with `encode`.
         """
+
+    def rounded_rows(self, rows: Array) -> Array:
+        """The same for scaled rows of the left operand."""
+        return np.asarray(np.rint(rows))

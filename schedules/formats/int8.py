@@ -67,7 +67,7 @@ for (int64_t group = 0; group < lines / {GROUP // 2}; group++) {{
     def default_tile(self, rows: int, columns: int) -> tuple[int, int]:
         return min(rows, 2), 32 if columns >= _WIDE_COLUMNS else 16
 
-    def encode(self, columns: Array) -> Array:
+    def encode(self, columns: Array, importance: Array | None = None) -> Array:
         groups = columns.reshape(*columns.shape[:-1], -1, GROUP)
         scales = np.maximum(np.ceil(np.abs(groups).max(axis=-1, keepdims=True) / WEIGHT_LIMIT), 1)
         weights = np.ascontiguousarray(np.rint(groups / scales) + BIAS, np.uint8)
@@ -85,7 +85,7 @@ for (int64_t group = 0; group < lines / {GROUP // 2}; group++) {{
         scale = column(group + WEIGHT_LINES, 0).astype("int64")
         return ((byte - BIAS) * scale).astype(self.sum_dtype)
 
-    def rounded(self, columns: Array) -> Array:
+    def rounded(self, columns: Array, importance: Array | None = None) -> Array:
         depth = columns.shape[-1]
         largest = np.maximum.reduceat(np.abs(columns), np.arange(0, depth, GROUP), axis=-1)
         scales = np.maximum(np.ceil(largest / WEIGHT_LIMIT), 1).repeat(GROUP, axis=-1)[..., :depth]

@@ -35,7 +35,7 @@ for (int n = 0; n < ROWS * COLUMNS; n++) {
     def default_tile(self, rows, columns):
         return min(rows, 2), 4
 
-    def encode(self, columns):
+    def encode(self, columns, importance=None):
         return np.ascontiguousarray(np.rint(columns), "<i2").view("<i4")
 
     def decode(self, words):
@@ -45,7 +45,7 @@ for (int n = 0; n < ROWS * COLUMNS; n++) {
         half = column(k // 2, 0).astype("int64") >> k % 2 * 16
         return half.astype("int16").astype(self.sum_dtype)
 
-    def rounded(self, columns):
+    def rounded(self, columns, importance=None):
         return np.rint(columns)
 
     def sums(self, rows, columns):

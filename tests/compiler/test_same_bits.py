@@ -17,10 +17,12 @@ from checkpoint_files import CHECKPOINTS
 from tvm_qwen.compiler.frontend.checkpoint.config import read_config
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.logits import logits
-from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.modes import numerics_names
 
 VLENS = (128, 256, 512, 1024)
-SEEDS = range(int(os.environ.get("TVM_QWEN_SEEDS", len(FORMATS))))
+MODES = [{"numerics": name} for name in numerics_names()]
+MODES.append({"numerics": "int4", "activation_bits": 8})
+SEEDS = range(int(os.environ.get("TVM_QWEN_SEEDS", len(MODES))))
 
 
 def seeded_checkpoint(folder, seed):
@@ -62,8 +64,8 @@ def all_logits(package, ids):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_seeded_model(seed, tmp_path):
     choose, model = random.Random(seed), seeded_checkpoint(tmp_path / "model", seed)
-    rounds, mode = divmod(seed, len(FORMATS))
-    flags = {"numerics": list(FORMATS)[mode], "max_length": 64}
+    rounds, mode = divmod(seed, len(MODES))
+    flags = MODES[mode] | {"max_length": 64}
     scalar = tvm_qwen.compile(model, tmp_path / "scalar", harts=1, **flags).package
     flags |= {"harts": choose.randint(1, 4), "chunk_rows": choose.randint(2, 40)}
     vlen = VLENS[(rounds + mode) % len(VLENS)]

@@ -21,12 +21,15 @@ from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import Choice, Chooser, MatmulPlan, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS, int8
 from tvm_qwen.schedules.formats.fixed import WINOGRAD
+from tvm_qwen.schedules.modes import numerics_names
 from tvm_qwen.schedules.tiles.registry import implement, search_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.target.target import Target
 
 ONNX = Path(__file__).parents[1] / "data" / "onnx"
-MODES = list(FORMATS)
+MODES = numerics_names()
+# The largest error of A @ B.
+ERRORS = {"int8": 0.5, "int4": 8}
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((67, 301), np.float32), RNG.standard_normal((301, 53), np.float32)
 
@@ -42,16 +45,16 @@ def test_one_product_in_every_way(numerics):
     function = dense(B, len(A))
     expected = run_function(function, {"a": A}, numerics=numerics)["c"]
     exact = A.astype(np.float64) @ B
-    assert np.abs(expected - exact).max() < (0.5 if numerics == "int8" else 1e-4)
+    assert np.abs(expected - exact).max() < ERRORS.get(numerics, 1e-4)
     ways = [
         {"matmul_tile": (2, 4), "harts": 4, "matmul_rhs_layout": "original"},
         {"matmul_tile": (3, 6), "harts": 3},
-        {"matmul_tile": (1, 2) if numerics == "int8" else (1, 1), "harts": 4},
+        {"matmul_tile": (1, FORMATS[numerics].column_multiple), "harts": 4},
         {"target": "host", "harts": 3},
         {"vlen": 256, "harts": 2},
         {"vlen": 128, "matmul_tile": (9, 38), "matmul_rhs_layout": "original"},
     ]
-    if numerics in ("fixed", "int8"):  # the float modes have only portable tiles
+    if numerics in ("fixed", "int8", "int4"):  # the float modes have only portable tiles
         ways += [
             {"matmul_tile": (1, 8), "matmul_rhs_layout": "original"},
             {"matmul_tile": (13, 2)},  # the columns are held, and the rows pass by
@@ -65,7 +68,8 @@ def test_one_product_in_every_way(numerics):
 @pytest.mark.parametrize("numerics", MODES)
 def test_blocks_along_the_depth(numerics, tmp_path):
     shape = MatmulShape(numerics, 1, 11, 37, 384, True)
-    assert {0, 128} <= set(shape.depth_blocks)
+    assert 0 in shape.depth_blocks
+    assert (128 in shape.depth_blocks) == (numerics != "int4")
     assert (192 in shape.depth_blocks) == (numerics != "fp32")
     plans = [
         MatmulPlan(3, 4, 8, 3, 2, rows_first=n % 2 == 0, depth_block=depth)
@@ -80,7 +84,9 @@ def test_blocks_along_the_depth(numerics, tmp_path):
         for each in slices:
             each.load(guest)
             guest.call(each.name)
-            assert np.abs(each.result(guest) - expected_result(shape)).max() < 1
+            assert np.abs(each.result(guest) - expected_result(shape)).max() < max(
+                1, ERRORS.get(numerics, 0)
+            )
             if each is slices[0]:
                 whole = each.result(guest)
             assert each.result(guest).tobytes() == whole.tobytes(), each.choice
@@ -126,7 +132,7 @@ def test_rows_given_at_run_time_end_in_a_tile_of_their_own(numerics, tile, vlen)
         kernels = tvm_qwen.inspect(guest.package.path).kernels
         assert {t.rows for k in kernels for t in k.tiles} == set(range(1, tile[0] + 1))
         whole = forward(guest, {"a": A}, len(A))["c"]
-        assert np.abs(whole - A @ B).max() < (0.5 if numerics == "int8" else 1e-4)
+        assert np.abs(whole - A @ B).max() < ERRORS.get(numerics, 1e-4)
         for rows in (*range(1, tile[0] + 2), 65):
             poisoned = np.where(np.arange(len(A))[:, None] < rows, A, np.nan)
             assert forward(guest, {"a": poisoned}, rows)["c"].tobytes() == whole[:rows].tobytes()

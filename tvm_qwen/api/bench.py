@@ -98,7 +98,7 @@ def bench(
     }
 
     entries = read(model, options, Extensions.of(options.plugins), progress).entries
-    modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.numerics: None}
+    modes: dict[Numerics, None] = {"fp32": None, "fixed": None, options.mode: None}
     found = {
         mode: kernel_uses(entries, Context(target, mode, Chooser(target), progress=progress))
         for mode in modes
@@ -130,7 +130,9 @@ def bench(
                 name = f"{mode} {kind}"
                 progress.advance("Building", len(timed_builds) - len(rivals), 2 * len(modes), name)
                 slices = _slices(kernels, cut, uses[mode], chooser)
-                own = dataclasses.replace(options, numerics=mode)
+                own = options
+                if mode != options.mode:
+                    own = dataclasses.replace(options, numerics=mode, activation_bits=None)
                 package = build_slices(folder / name, slices, own, toolchain)
                 tolerance = (
                     _QUANTIZED_TOLERANCE

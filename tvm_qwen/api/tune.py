@@ -46,7 +46,7 @@ def _tasks(
     model: Model, options: CompileOptions, rules: Sequence[Rule], progress: Progress
 ) -> list[Task]:
     target = options.resolve_target()
-    context = Context(target, options.numerics, Chooser(target), rules=rules, progress=progress)
+    context = Context(target, options.mode, Chooser(target), rules=rules, progress=progress)
     return tasks_of(kernel_uses(model.entries, context))
 
 

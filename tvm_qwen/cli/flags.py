@@ -14,7 +14,7 @@ from tvm_qwen.compiler.options import (
     RhsLayout,
 )
 from tvm_qwen.runner.boot_flags import DEFAULT_BAUD, BootFlags
-from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.modes import numerics_names
 from tvm_qwen.target.board import VLENS
 
 MODEL_HELP = "an .onnx or .gguf file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
@@ -35,7 +35,8 @@ def add_compile_flags(parser: ArgumentParser) -> None:
         help="qemu-virt (default), qemu-virt-sbi, sifive-u, spike, host, or a board folder",
     )
     add("--harts", type=_harts, metavar="N|auto", help="1 to 16 (default: the usable cores)")
-    add("--numerics", choices=list(FORMATS), help="how MatMul is computed (default: fixed)")
+    add("--numerics", choices=numerics_names(), help="how MatMul is computed (default: fixed)")
+    add("--activation-bits", type=int, choices=[8], help="with int8 or int4 (default: wider)")
     add("--matmul-tile", type=_tile, metavar="MxN", help="overrides the records, such as 2x4")
     add("--matmul-rhs-layout", choices=get_args(RhsLayout), help="default: column-panel")
     add("--tuning-records", metavar="PATH", help="tried before the shipped records")

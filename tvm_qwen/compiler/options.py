@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from tvm_qwen.schedules.choices import Numerics
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.modes import mode_of, numerics_names
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.text import flag
 from tvm_qwen.target.board import load_board
@@ -41,6 +42,7 @@ class CompileFlags(TypedDict, total=False):
     target: str
     harts: int | Literal["auto"]
     numerics: Numerics
+    activation_bits: int | None
     input_shapes: Mapping[str, tuple[int, ...]] | None
     max_length: int | None
     max_batch: int | None
@@ -64,6 +66,7 @@ class CompileOptions:
     target: str = "qemu-virt"
     harts: int | Literal["auto"] = "auto"
     numerics: Numerics = "fixed"
+    activation_bits: int | None = None
     # For ONNX files.
     input_shapes: Mapping[str, tuple[int, ...]] | None = None
     # For checkpoints: tokens a sequence, sequences at once, rows a prefill step, blocks of cache.
@@ -82,7 +85,13 @@ class CompileOptions:
     plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
-        _check_choice("numerics", self.numerics, tuple(FORMATS))
+        _check_choice("numerics", self.numerics, tuple(numerics_names()))
+        if self.activation_bits not in (None, 8):
+            raise InputError(f"--activation-bits {self.activation_bits}: give 8, or leave it out")
+        if not mode_of(self.numerics, self.activation_bits):
+            raise InputError(
+                f"--activation-bits 8 goes with --numerics int8 or int4, not {self.numerics}"
+            )
         _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
         _check_choice("cache_bits", self.cache_bits, get_args(CacheBits))
         for dump in self.dump_code:
@@ -103,6 +112,11 @@ class CompileOptions:
                 raise InputError(
                     f"{given}: {self.numerics} takes {multiple} columns at a time; give {wanted}"
                 )
+
+    @property
+    def mode(self) -> Numerics:
+        """The format of an ordinary matrix, which `numerics` and `activation_bits` name."""
+        return mode_of(self.numerics, self.activation_bits) or self.numerics
 
     def resolve_target(self) -> Target:
         return Target.of(self.target, self.mcpu, self.harts, self.vlen, self.cc)

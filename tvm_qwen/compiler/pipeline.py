@@ -113,7 +113,7 @@ def design(
     overridden = Overridden(chooser, options.matmul_tile, original=original)
     context = Context(
         target,
-        options.numerics,
+        options.mode,
         overridden,
         given or {},
         rules,

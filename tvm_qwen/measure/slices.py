@@ -194,6 +194,7 @@ def build_slices(
         cc=options.cc,
         numerics=options.numerics,
         cache_bits=options.cache_bits,
+        activation_bits=options.activation_bits,
     )
     model = Model([*(each.function() for each in slices), *others])
     given = {each.name: (each.timed, each.choice) for each in slices if each.choice}

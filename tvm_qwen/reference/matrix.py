@@ -33,5 +33,9 @@ class Matrix:
         return np.concatenate([(rows @ part.mT).astype(dtype) for part in parts], axis=-1)
 
 
-# Makes a Matrix of float32 vectors. `Matrix` itself is the one that rounds nothing.
-Rounding = Callable[[Array], Matrix]
+# Makes a Matrix of float32 vectors, given the name of their weight.
+Rounding = Callable[[Array, str], Matrix]
+
+
+def unrounded(vectors: Array, name: str) -> Matrix:
+    return Matrix(vectors)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_qwen.reference.config import ModelConfig, MoeConfig
-from tvm_qwen.reference.matrix import Matrix, Rounding
+from tvm_qwen.reference.matrix import Matrix, Rounding, unrounded
 from tvm_qwen.system.arrays import Array
 
 Observer = Callable[[str, Array], None]
@@ -36,7 +36,7 @@ class NumpyModel:
         self,
         checkpoint: Checkpoint,
         observe: Observer | None = None,
-        rounding: Rounding = Matrix,
+        rounding: Rounding = unrounded,
         routes: Mapping[str, Array] | None = None,
     ) -> None:
         self._config, self._load = checkpoint.config, checkpoint.load
@@ -54,7 +54,7 @@ class NumpyModel:
         self._cos_sin = [t[positions, None] for t in self._config.rope.tables(positions.max() + 1)]
         # [query, key]: how far back the key lies, and -1 in another sequence
         self._age = np.where(sequences[:, None] == sequences, positions[:, None] - positions, -1)
-        table = self._head.vectors if self._config.tied else self._load(_EMBEDDING)
+        table = (self._head if self._config.tied else self._matrix(_EMBEDDING)).vectors
         x = self._output("model.embed_tokens", table[np.asarray(ids)].astype(np.float64))
         del table
         for index, layer in enumerate(self._config.layers):
@@ -75,7 +75,10 @@ class NumpyModel:
 
     @cached_property
     def _head(self) -> Matrix:
-        return self._rounding(self._load(_EMBEDDING if self._config.tied else "lm_head.weight"))
+        return self._matrix(_EMBEDDING if self._config.tied else "lm_head.weight")
+
+    def _matrix(self, key: str) -> Matrix:
+        return self._rounding(self._load(key), key)
 
     def _attention(self, path: str, x: Array, window: int | None) -> Array:
         config, n = self._config, len(x)
@@ -111,7 +114,7 @@ class NumpyModel:
             shares /= shares.sum(axis=-1, keepdims=True)
 
         def project(name: str, inputs: Array) -> Array:  # [n, k, in] to [n, k, out]
-            stacked = self._rounding(self._load(f"{path}.experts.{name}.weight"))
+            stacked = self._matrix(f"{path}.experts.{name}.weight")
             outputs = np.empty((*chosen.shape, stacked.vectors.shape[1]))
             for expert in np.unique(chosen):
                 outputs[chosen == expert] = stacked.pick(expert).project(inputs[chosen == expert])
@@ -122,7 +125,7 @@ class NumpyModel:
         return self._output(path, (project("down_proj", inner) * shares[..., None]).sum(axis=1))
 
     def _linear(self, path: str, x: Array) -> Array:
-        y = self._rounding(self._load(f"{path}.weight")).project(x)
+        y = self._matrix(f"{path}.weight").project(x)
         if f"{path}.bias" in self._keys:
             y += self._load(f"{path}.bias")
         return self._output(path, y)

@@ -8,7 +8,6 @@ from tvm_qwen.system.text import counted, shape_text
 from tvm_qwen.validation.node_check import NodeCheck
 from tvm_qwen.validation.outputs import OutputCheck
 from tvm_qwen.validation.result import Validation
-from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR
 
 _COMPUTED = "Did the chip compute what was compiled?"
 _MOST_LISTED = 6
@@ -44,7 +43,7 @@ def reason(result: Validation) -> str:
             cost += f" as it changed the choice of experts, and else {output.mean_kl:.2g}"
         cost += f", within {tolerance.max_kl:g}"
     elif tolerance.atol is None:
-        cost = f"under {MAX_RELATIVE_ERROR:.0%} by norm"
+        cost = f"under {tolerance.max_relative_error:.0%} by norm"
     else:
         cost = f"under {tolerance.atol:g}"
     return f"{values} within {limit} of the rounded model; quantising cost {cost}"
@@ -56,7 +55,7 @@ def questions(result: Validation) -> dict[str, Sequence[OutputCheck]]:
         checks = {output.name: output for output in result.as_compiled + result.outputs}
         return {f"{_COMPUTED} Against {result.reference}:": list(checks.values())}
     return {
-        f"{_COMPUTED} Against the model, rounded as int8 rounds it:": result.as_compiled,
+        f"{_COMPUTED} Against the model, rounded as its mode rounds it:": result.as_compiled,
         f"What did quantising cost? Against {result.reference}:": result.outputs
         + result.same_experts,
     }

@@ -7,12 +7,14 @@ from typing import Self
 
 import numpy as np
 
+from tvm_qwen.compiler.frontend.checkpoint.shards import EMBEDDING, HEAD
 from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import LOGITS, TOKEN_IDS
-from tvm_qwen.reference.matrix import Matrix, Rounding
+from tvm_qwen.reference.matrix import Rounding, unrounded
 from tvm_qwen.reference.numpy_model import NumpyModel
+from tvm_qwen.schedules.modes import WeightUse
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
@@ -26,7 +28,7 @@ class CheckpointReference:
 
     def __init__(self, model: Path, package: Package, progress: Progress) -> None:
         self._checkpoint, self._progress = open_checkpoint(model, progress), progress
-        self._rounding: Rounding = Matrix
+        self._rounding: Rounding = unrounded
         self.routes: Routes = {}
         ours, theirs = LanguageModel.of(package).vocab_size, self._checkpoint.config.vocab_size
         if ours != theirs:
@@ -41,6 +43,17 @@ class CheckpointReference:
         experts = np.arange(moe.experts if moe else 0)
         idle = {path: np.setdiff1d(experts, chosen) for path, chosen in self.routes.items()}
         return [f"{path}.experts.{n}" for path, numbers in idle.items() for n in numbers]
+
+    @property
+    def uses(self) -> dict[str, WeightUse]:
+        return {
+            key: WeightUse(
+                weight.quantized.grid if weight.quantized else None,
+                is_vocabulary=key in (EMBEDDING, HEAD),
+                is_multiplied=key != EMBEDDING or self._checkpoint.config.tied,
+            )
+            for key, weight in self._checkpoint.weights.items()
+        }
 
     def variant(self, rounding: Rounding, routes: Routes) -> Self:
         other = copy.copy(self)

@@ -1,25 +1,26 @@
 """The two references of a validation: the model as it is, and as its numerics mode rounds it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from tvm_qwen.package.package import Package
-from tvm_qwen.reference.matrix import Matrix, Rounding
+from tvm_qwen.reference.matrix import Rounding, unrounded
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import QuantizedFormat
+from tvm_qwen.schedules.modes import mode_of
 from tvm_qwen.validation.difference import errors
 from tvm_qwen.validation.reference import Computation, Expected, Reference
-from tvm_qwen.validation.rounding import FormatRounding
+from tvm_qwen.validation.rounding import ModeRounding
 from tvm_qwen.validation.trial import Trial
 
 
 @dataclass(frozen=True)
 class Expectation:
     exact: Expected
-    # What was compiled. `fixed` rounds more finely than float32 does, so only `int8` differs.
+    # What was compiled. `fixed` rounds more finely than float32 does, so it is the same there.
     computation: Computation
     rounded: Expected
     # By output: how far rounding the activations moves it.
@@ -30,17 +31,18 @@ class Expectation:
     @classmethod
     def of(cls, reference: Reference, package: Package, trial: Trial) -> Self:
         exact = reference.outputs(trial.inputs)
-        format = FORMATS.get(str(package.options.get("numerics")))
-        if not isinstance(format, QuantizedFormat):
+        mode = mode_of(str(package.options.get("numerics")), package.options.get("activation_bits"))
+        if not mode or not isinstance(FORMATS.get(mode), QuantizedFormat):
             return cls(exact, reference, exact)
         version = package.extras.get("numerics_version", 1)
-        computation = reference.variant(FormatRounding(format, version), {})
+        as_compiled = ModeRounding(mode, version, reference.uses)
+        computation = reference.variant(as_compiled, {})
         rounded, routes = computation.outputs(trial.inputs), computation.routes
 
         def routed_alike(rounding: Rounding) -> Expected:
             return reference.variant(rounding, routes).outputs(trial.inputs)
 
-        smooth = routed_alike(FormatRounding(format, version, rounds_rows=False))
+        smooth = routed_alike(replace(as_compiled, rounds_rows=False))
 
         def drift(name: str) -> float:
             parts = (errors(rounded(name, rows), smooth(name, rows)) for rows in trial.pieces)
@@ -49,4 +51,4 @@ class Expectation:
         drifts = {name: drift(name) for name in reference.output_names}
         if all(np.array_equal(routes[path], reference.routes[path]) for path in routes):
             return cls(exact, computation, rounded, drifts)
-        return cls(exact, computation, rounded, drifts, routed_alike(Matrix))
+        return cls(exact, computation, rounded, drifts, routed_alike(unrounded))

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tvm_qwen.compiler.ir.function import Function, Node, Var
-from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.matmul import MatMul
-from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.compiler.ir.weight_uses import as_matrix
 from tvm_qwen.reference.matrix import Rounding
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
@@ -22,11 +21,6 @@ class GraphReference:
         self._function, self._rounding = function, rounding
         self.routes: Routes = {}
         self.not_run: list[str] = []
-        self._matrices = {
-            function.weights[arguments[1]].name
-            for operator, arguments in function.nodes.values()
-            if isinstance(operator, MatMul) and arguments[1] in function.weights
-        }
 
     def outputs(self, inputs: Mapping[str, Array]) -> Expected:
         wanted = set(self._function.outputs.values())
@@ -66,16 +60,14 @@ class GraphReference:
         operands = [self._read(var, values) for var in node.arguments]
         match node:
             case Node(MatMul(), [_, rhs]) if rhs in weights:
-                return self._rounding(operands[1].mT).project(operands[0], np.float32)
-            case Node(Gather(0), [table, _]) if table in weights and self._is_tied(weights[table]):
-                operands[0] = self._rounding(operands[0]).vectors
+                return self._rounding(operands[1].mT, weights[rhs].name).project(
+                    operands[0], np.float32
+                )
+            case Node(Gather(0), [table, _]) if table in weights and (
+                matrix := as_matrix(weights[table])
+            ):
+                operands[0] = self._rounding(operands[0], matrix.name).vectors
         return result_of(node.operator, operands)
 
     def _read(self, var: Var, values: Mapping[Var, Array]) -> Array:
         return values[var] if var in values else self._function.weights[var].load()
-
-    def _is_tied(self, table: Weight) -> bool:
-        if len(table.shape) != 2:
-            return False
-        graph = Graph("transposed")
-        return graph.weight_of(graph.transpose(graph.weight(table))).name in self._matrices

@@ -18,8 +18,10 @@ from tvm_qwen.compiler.frontend.onnx.model import graphs, read_model
 from tvm_qwen.compiler.frontend.onnx.tensors import NIBBLES
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.compiler.ir.weight_uses import weight_uses
 from tvm_qwen.package.package import Package
 from tvm_qwen.reference.matrix import Rounding
+from tvm_qwen.schedules.modes import WeightUse
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.validation.graph_reference import GraphReference
@@ -53,6 +55,10 @@ class OnnxReference:
         for graph in graphs(self._proto.graph):
             self._widen(graph)
         self._read_weights_transposed()
+
+    @property
+    def uses(self) -> dict[str, WeightUse]:
+        return weight_uses([self._imported])
 
     def variant(self, rounding: Rounding, routes: Routes) -> Computation:
         return GraphReference(self._imported, rounding)

@@ -8,7 +8,7 @@ import numpy as np
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.difference import Block, blocks, rounding
 from tvm_qwen.validation.distributions import kl_divergence
-from tvm_qwen.validation.tolerance import MAX_RELATIVE_ERROR, Tolerance
+from tvm_qwen.validation.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,6 @@ class OutputComparison:
             return f"{self._beyond:,} {of_all} are out of tolerance, by up to {error:.2e}{where}"
         if mean_kl is not None and tolerance.max_kl is not None and not mean_kl <= tolerance.max_kl:
             return f"the mean KL divergence is {mean_kl:.2g}, over {tolerance.max_kl:g}"
-        if tolerance.atol is None and mean_kl is None and relative > MAX_RELATIVE_ERROR:
-            return f"the relative error is {relative:.1%}, over {MAX_RELATIVE_ERROR:.0%}"
+        if tolerance.atol is None and mean_kl is None and relative > tolerance.max_relative_error:
+            return f"the relative error is {relative:.1%}, over {tolerance.max_relative_error:.0%}"
         return None

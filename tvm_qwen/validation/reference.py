@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from tvm_qwen.reference.matrix import Rounding
+from tvm_qwen.schedules.modes import WeightUse
 from tvm_qwen.system.arrays import Array
 
 RUNNING = "Running the reference"
@@ -40,6 +41,10 @@ class Computation(Protocol):
 class Reference(Computation, Protocol):
     name: str
     output_names: tuple[str, ...]
+
+    @property
+    def uses(self) -> Mapping[str, WeightUse]:
+        """Of the constant matrices, by the names that a `Rounding` is given."""
 
     def variant(self, rounding: Rounding, routes: Routes) -> Computation:
         """The same model, with its MatMuls by constants rounded, and held to any `routes`."""

@@ -1,42 +1,55 @@
 """A constant matrix, and the rows that it multiplies, rounded as a numerics mode rounds them.
 
-This restates docs/numerics.md in real numbers. It shares only the choice of a balance with the
-compiler, so that a fault in packing shows as a difference.
+This restates docs/numerics.md in real numbers. It shares only choices with the compiler, of a
+format, a balance and a scale, so that a fault in packing shows as a difference.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from tvm_qwen.compiler.ir.balance import BALANCES
+from tvm_qwen.compiler.ir.balance import BALANCES, balanced_importance
 from tvm_qwen.compiler.ir.ops.fixed import ZERO_EXPONENT, chunks, exponents
 from tvm_qwen.reference.matrix import Matrix
 from tvm_qwen.schedules.formats.format import QuantizedFormat
+from tvm_qwen.schedules.modes import WeightUse, format_for, keeping_format
 from tvm_qwen.system.arrays import Array
 
 
 @dataclass(frozen=True)
-class FormatRounding:
-    format: QuantizedFormat
+class ModeRounding:
+    mode: str
     numerics_version: int
+    uses: Mapping[str, WeightUse]
     rounds_rows: bool = True
+    # As `Context.importance`.
+    importance: Mapping[str, Array] = field(default_factory=dict)
 
-    def __call__(self, vectors: Array) -> Matrix:
-        balance = BALANCES["largest" if self.numerics_version == 1 else self.format.balance](
-            vectors.mT
-        )
-        if balance is None:
-            balance = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
-        rounded, bits = np.empty(vectors.shape, np.float32), self.format.weight_scaling.bits
+    def __call__(self, vectors: Array, name: str) -> Matrix:
+        format = format_for(self.mode, self.uses[name])
+        if not isinstance(format, QuantizedFormat):
+            return Matrix(vectors)
+        round_rows = partial(_rounded_rows, format) if self.rounds_rows else None
+        even = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
+        if keeping_format(self.mode, self.uses[name]):
+            return Matrix(vectors, even, round_rows)
+        uneven = BALANCES["largest" if self.numerics_version == 1 else format.balance](vectors.mT)
+        balance, importance = even if uneven is None else uneven, self.importance.get(name)
+        if importance is not None:
+            importance = balanced_importance(importance, uneven)
+        rounded = np.empty(vectors.shape, np.float32)
         for part in chunks(vectors):
-            shifts = _shifts_under(bits, vectors[..., part, :], -balance)
+            shifts = _shifts_under(format.weight_scaling.bits, vectors[..., part, :], -balance)
             scaled = np.ldexp(vectors[..., part, :], shifts)
-            rounded[..., part, :] = np.ldexp(self.format.rounded(scaled), -shifts)
-        return Matrix(rounded, balance, self._rounded_rows if self.rounds_rows else None)
+            rounded[..., part, :] = np.ldexp(format.rounded(scaled, importance), -shifts)
+        return Matrix(rounded, balance, round_rows)
 
-    def _rounded_rows(self, rows: Array, balance: Array) -> Array:
-        shifts = _shifts_under(self.format.row_scaling.bits, rows, balance)
-        return np.asarray(np.ldexp(np.rint(np.ldexp(rows, shifts)), -shifts))
+
+def _rounded_rows(format: QuantizedFormat, rows: Array, balance: Array) -> Array:
+    shifts = _shifts_under(format.row_scaling.bits, rows, balance)
+    return np.asarray(np.ldexp(format.rounded_rows(np.ldexp(rows, shifts)), -shifts))
 
 
 def _shifts_under(bits: int, x: Array, balance: Array) -> Array:

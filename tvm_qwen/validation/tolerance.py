@@ -16,6 +16,8 @@ DEFAULT_ATOL = 1e-3
 DEFAULT_MAX_KL = 0.02
 # With int8 weights, for outputs that are not logits: the norm of the error over the output's.
 MAX_RELATIVE_ERROR = 0.05
+# Both for `int4`, which has a sixteenth of the levels.
+FOUR_BIT_MAX_KL, _FOUR_BIT_RELATIVE_ERROR = 0.5, 0.3
 # What rounding alone may cost one node, as a share of the largest value in a row of its result.
 _NODE_NOISE = 1e-4
 # A last bit decides which way an activation is rounded, so a package and its rounded reference lie
@@ -25,13 +27,14 @@ _DRIFTS = 3
 
 @dataclass(frozen=True)
 class Tolerance:
-    """With int8 weights, `max_kl` takes the place of `atol`, unless that is given too."""
+    """With quantised weights, `max_kl` takes the place of `atol`, unless that is given too."""
 
     atol: float | None
     rtol: float
     max_kl: float | None
     is_int8: bool
     is_default_kl: bool = False
+    max_relative_error: float = MAX_RELATIVE_ERROR
 
     @classmethod
     def of(
@@ -41,8 +44,11 @@ class Tolerance:
             return cls(DEFAULT_ATOL if atol is None else atol, rtol or 0.0, max_kl, False)
         if atol is None and rtol:
             atol = DEFAULT_ATOL
-        limit = DEFAULT_MAX_KL if max_kl is None else max_kl
-        return cls(atol, rtol or 0.0, limit, is_int8=True, is_default_kl=max_kl is None)
+        kl, relative = DEFAULT_MAX_KL, MAX_RELATIVE_ERROR
+        if numerics == "int4":
+            kl, relative = FOUR_BIT_MAX_KL, _FOUR_BIT_RELATIVE_ERROR
+        limit = kl if max_kl is None else max_kl
+        return cls(atol, rtol or 0.0, limit, True, max_kl is None, relative)
 
     def as_compiled(self, drift: float = 0) -> Self:
         """Against a reference that rounds as the package does, with that much `drift`."""

@@ -49,7 +49,8 @@ static uint32_t rhs_{name}(int64_t line) {{
 TQ_TILE_CHECK({name}, "{file}", {is_float},
               /* rows, columns */ {rows}, {columns}, /* cells */ {format.lhs_cell}, \
 {format.rhs_cell},
-              /* a step's elements, and lines of rhs */ {format.step}, {format.rhs_lines_per_step});
+              /* a step's elements, and its lines */ {format.step}, {format.lhs_lines_per_step}, \
+{format.rhs_lines_per_step});
 """
 
 

@@ -6,7 +6,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tvm_qwen.schedules.modes import Grid
 from tvm_qwen.system.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A weight [..., N, K] as its file has it: (level - zero) * scale, in blocks along K.
+
+    Each part is read when it is needed, with its rows in the weight's own order.
+    """
+
+    bits: int
+    block: int
+    # Signed, as int8 [..., N, K]: from -8 to 7 for 4 bits.
+    levels: Callable[[], Array]
+    # float32 [..., N, blocks], where the last block may be short.
+    scales: Callable[[], Array]
+    # Shaped as the scales, and signed as the levels. None is all zeros.
+    zeros: Callable[[], Array] | None = None
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.bits, self.block, self.zeros is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +51,25 @@ class Weight:
     waits: int = 0
     # A quicker way to the largest magnitude in each column of a matrix.
     column_maxima: Callable[[], Array] | None = None
+    # The integers and scales that `load` multiplies out. `int4` and `int8` pack them as they are.
+    quantized: Quantized | None = None
+
+    @property
+    def stored(self) -> "Weight":
+        """The weight that this one is, with its axes in their first order."""
+        return self.permuted.stored if self.permuted else self
+
+    def quantized_as(self, axes: tuple[int, ...]) -> Quantized | None:
+        """The integers and scales of this weight with its axes in that order, if it has any."""
+        if self.permuted:
+            return self.permuted.quantized_as(tuple(self.axes[axis] for axis in axes))
+        return self.quantized if axes == tuple(range(len(axes))) else None
+
+    @property
+    def quantized_columns(self) -> Quantized | None:
+        """Those of a right operand [..., K, N]."""
+        *batch, depth, columns = range(len(self.shape))
+        return self.quantized_as((*batch, columns, depth))
 
     @property
     def plain_name(self) -> str:

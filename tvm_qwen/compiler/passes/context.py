@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tvm_qwen.schedules.choices import Choice, Chooser, Numerics, Shape
 from tvm_qwen.schedules.rules import Rule
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.target import Target
 
@@ -20,6 +21,8 @@ class Context:
     rules: Sequence[Rule] = ()
     progress: Progress = SILENT
     cache_bits: int = 32
+    # By the name of a stored weight [..., N, K]: what an error costs in each feature, [..., K].
+    importance: Mapping[str, Array] = field(default_factory=dict)
 
     def choice(self, entry: str, shape: Shape) -> Choice | None:
         """The trace for a kernel of `entry`. A pass reads from it how to write the kernel."""

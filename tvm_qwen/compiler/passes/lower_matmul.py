@@ -2,26 +2,31 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_qwen.compiler.ir.balance import balance_of
+from tvm_qwen.compiler.ir.balance import balance_of, balanced_importance
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
 from tvm_qwen.compiler.ir.ops.elementwise import SUBTRACT
 from tvm_qwen.compiler.ir.ops.fixed import BITS, CHECK_FINITE, DEQUANTIZE, MAX_DEPTH, RowShift
+from tvm_qwen.compiler.ir.ops.grouped import PackGroups, PackLevels
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul, Role
 from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackQuantized, PairSums
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.ops.views import Slice
 from tvm_qwen.compiler.ir.shapes import Dim, at_rows, broadcast_shapes, size
+from tvm_qwen.compiler.ir.weight import Quantized, Weight
+from tvm_qwen.compiler.ir.weight_uses import weight_uses
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.floats import FUSED
 from tvm_qwen.schedules.formats.format import QuantizedFormat, Scaling, WeightFormat
+from tvm_qwen.schedules.formats.grouped import Grouped
+from tvm_qwen.schedules.modes import WeightUse, format_for, keeping_format
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 
@@ -46,11 +51,12 @@ def matmul_groups(
 ) -> dict[Hashable, dict[Var, MatmulShape]]:
     """The MatMuls of all entries, grouped by the constant that they read, or else alone."""
     groups: dict[Hashable, dict[Var, MatmulShape]] = defaultdict(dict)
+    uses = weight_uses(functions)
     for function in functions:
         for var, (operator, arguments) in function.nodes.items():
             if isinstance(operator, MatMul | ExpertMatMul):
                 weight = function.weights.get(arguments[1])
-                shape = _shape(function, var, numerics)
+                shape = _shape(function, var, numerics, uses)
                 groups[(weight.name, shape.numerics) if weight else var][var] = shape
     return groups
 
@@ -59,7 +65,9 @@ def distinct(group: dict[Var, MatmulShape]) -> list[MatmulShape]:
     return sorted(set(group.values()))
 
 
-def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
+def _shape(
+    function: Function, var: Var, numerics: Numerics, uses: Mapping[str, WeightUse]
+) -> MatmulShape:
     operator, (_, rhs, *_) = function.nodes[var]
     *batch, rows, columns = at_rows(shape_of(var), function.max_rows)
     is_constant = rhs in function.weights
@@ -72,22 +80,30 @@ def _shape(function: Function, var: Var, numerics: Numerics) -> MatmulShape:
         numerics = FUSED.name
     elif not (is_constant and role == "general"):
         numerics = FORMATS[numerics].at_run_time
+    elif format := format_for(numerics, uses[function.weights[rhs].name]):
+        numerics = format.name
     return MatmulShape(numerics, math.prod(batch), rows, columns, shape_of(rhs)[-2], is_constant)
 
 
 class _Lowering:
     def __init__(self, functions: Sequence[Function], context: Context) -> None:
         self._progress, self._given = context.progress, context.given
+        self._mode, self._importance = context.numerics, context.importance
+        self._uses = weight_uses(functions)
         self._choices: dict[Var, tuple[Numerics, MatmulPlan]] = {}
-        # By name: the constants that are packed, and the balance of those that have been read.
-        self._packed: dict[str, tuple[Numerics, MatmulPlan]] = {}
+        # By name: the constants that are packed, with their panels, and the balance of each.
+        self._packed = {
+            name: (format.name, 1)
+            for name, use in self._uses.items()
+            if not use.is_multiplied and (format := format_for(self._mode, use))
+        }
         self._balances: dict[str, Array | None] = {}
         for key, group in matmul_groups(functions, context.numerics).items():
             shapes = distinct(group)
             plans = dict(zip(shapes, context.chooser.matmuls(shapes), strict=True))
             self._choices |= {var: (shape.numerics, plans[shape]) for var, shape in group.items()}
             if isinstance(key, tuple):
-                self._packed[key[0]] = (shapes[0].numerics, plans[shapes[0]])
+                self._packed[key[0]] = (shapes[0].numerics, plans[shapes[0]].panel)
 
     def rule(self, graph: Graph, var: Var, node: Node) -> Var | None:
         match node:
@@ -103,7 +119,7 @@ class _Lowering:
             case Node(Gather(0), [table, indices]) if (
                 graph.is_constant(table) and len(shape_of(table)) == 2
             ):
-                return self._gather_tied(graph, table, indices)
+                return self._gather_packed(graph, table, indices)
         return None
 
     def _multiply(
@@ -111,15 +127,19 @@ class _Lowering:
     ) -> Var:
         numerics, plan = self._choices[var]
         match self._given.get(graph.name):
-            case MatmulShape(), choice:
+            case MatmulShape() as given, choice:
+                # Alone, a weight no longer shows why it has another format than the mode's own.
+                numerics = given.numerics
                 plan = plan.deciding(choice.trace.decisions)
         format = plan.tile(numerics).format
         (*_, rows, depth), columns = shape_of(lhs), shape_of(matrix)[-1]
-        if depth > MAX_DEPTH:
-            raise InputError(f"{graph.origin} sums {depth} products; the limit is {MAX_DEPTH}")
+        if depth > (limit := format.max_depth or MAX_DEPTH):
+            raise InputError(f"{graph.origin} sums {depth} products; the limit is {limit}")
         rhs = self._prepare(graph, matrix, role, format, plan.panel)
         tiled = TiledMatMul(numerics, rows, columns, depth, plan)
-        pack = Pack(plan.tile_rows, tiled.lines, format.lhs_cell)
+        pack: Operator = Pack(plan.tile_rows, tiled.lines, format.lhs_cell)
+        if isinstance(format, Grouped):
+            pack = PackGroups(format.name, plan.tile_rows)
         if rhs.shift is None or format.row_scaling is None:
             sums = graph.apply(tiled, graph.apply(pack, lhs), rhs.packed, *chosen)
             return graph.apply(CHECK_FINITE, sums)
@@ -145,6 +165,11 @@ class _Lowering:
     def _prepare(
         self, graph: Graph, matrix: Var, role: Role, format: WeightFormat, panel: int
     ) -> _Rhs:
+        weight = graph.weight_of(matrix) if graph.is_constant(matrix) else None
+        given = weight.quantized_columns if weight else None
+        if weight and given and keeping_format(self._mode, self._uses[weight.name]) is format:
+            assert isinstance(format, Grouped)
+            return _as_given(graph, weight.stored, given, format, panel)
         vectors = graph.transpose(matrix)
         pack: Operator = Pack(panel, format.lhs_lines(shape_of(vectors)[-1]), format.rhs_cell)
         if format.weight_scaling is None:
@@ -156,9 +181,17 @@ class _Lowering:
             shift = graph.constant([[BITS]], "int32")
         else:
             shift = _shift(graph, format.weight_scaling, vectors, *unbalance)
-        if isinstance(format, QuantizedFormat):
-            pack = PackQuantized(format.name, panel)
-        return _Rhs(graph.apply(pack, vectors, shift, *unbalance), shift, balance)
+        importance = []
+        if weight and isinstance(format, QuantizedFormat):
+            if (
+                format.is_searched
+                and (known := self._importance.get(weight.stored.name)) is not None
+            ):
+                importance = [
+                    graph.constant(balanced_importance(known, self._balances[weight.name]))
+                ]
+            pack = PackQuantized(format.name, panel, weighted=bool(importance))
+        return _Rhs(graph.apply(pack, vectors, shift, *unbalance, *importance), shift, balance)
 
     def _balance(self, graph: Graph, matrix: Var, role: Role, format: WeightFormat) -> Var | None:
         """For each feature, the exponent of its size in `matrix`, where that matters."""
@@ -175,13 +208,13 @@ class _Lowering:
         uneven = self._balances[name]
         return None if uneven is None else graph.constant(uneven)
 
-    def _gather_tied(self, graph: Graph, table: Var, indices: Var) -> Var | None:
-        """Looks rows up in the copy of `table` that a MatMul has packed, if there is one."""
+    def _gather_packed(self, graph: Graph, table: Var, indices: Var) -> Var | None:
+        """Looks rows up in the packed copy of `table`, if there is one. A MatMul may share it."""
         matrix = graph.transpose(table)
         if graph.weight_of(matrix).name not in self._packed:
             return None
-        numerics, plan = self._packed[graph.weight_of(matrix).name]
-        rhs = self._prepare(graph, matrix, "general", FORMATS[numerics], plan.panel)
+        numerics, panel = self._packed[graph.weight_of(matrix).name]
+        rhs = self._prepare(graph, matrix, "general", FORMATS[numerics], panel)
         vectors, depth = shape_of(table)
         rows = graph.apply(GatherPacked(numerics, vectors, depth), rhs.packed, indices)
         if rhs.shift is None:
@@ -191,6 +224,22 @@ class _Lowering:
         if rhs.balance is not None:
             unbalance = graph.apply(SUBTRACT, zero, graph.reshape(rhs.balance, (depth,)))
         return graph.apply(DEQUANTIZE, rows, graph.apply(Gather(), rhs.shift, indices), unbalance)
+
+
+def _as_given(graph: Graph, stored: Weight, given: Quantized, format: Grouped, panel: int) -> _Rhs:
+    """A file's own integers and scales. Balancing would change them."""
+    *vectors, depth = stored.shape
+
+    def part(name: str, width: int, dtype: str, load: Callable[[], Array]) -> Var:
+        return graph.weight(Weight(f"{stored.name}#{name}", (*vectors, width), dtype, load))
+
+    blocks = -(-depth // given.block)
+    levels = part("levels", depth, "int8", given.levels)
+    scales = part("scales", blocks, "float32", given.scales)
+    zeros = [part("zeros", blocks, "int8", given.zeros)] if given.zeros else []
+    shift = _shift(graph, Scaling("largest", format.scale_bits), scales)
+    pack = PackLevels(format.name, panel, given.block)
+    return _Rhs(graph.apply(pack, levels, scales, shift, *zeros), shift)
 
 
 def _shift(graph: Graph, scaling: Scaling, x: Var, *balance: Var) -> Var:

@@ -17,20 +17,29 @@ from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.system.arrays import Array
 
 
+def in_panels(x: Array, result: TensorType, words: Callable[[slice], Array]) -> Array:
+    """Forms panels of what `words` makes of each range of the vectors in `x`."""
+    *batch, _, lines, panel, cell = result.shape
+    packed = np.empty(result.shape, result.dtype)
+    for rows in chunks(x, panel):
+        cells = padded(padded(words(rows), -2, panel), -1, lines * cell)
+        cells = cells.reshape(*batch, -1, panel, lines, cell)
+        packed[..., rows.start // panel : rows.stop // panel, :, :, :] = cells.swapaxes(-2, -3)
+    return packed
+
+
 def _pack(
     x: Array, shifts: tuple[Array, ...], result: TensorType, encode: Callable[[Array], Array]
 ) -> Array:
     """Shifts `x`, turns rows of values into rows of cells with `encode`, and forms panels."""
-    *batch, _, lines, panel, cell = result.shape
-    packed = np.empty(result.shape, result.dtype)
-    for rows in chunks(x, panel):
+
+    def words(rows: slice) -> Array:
         part = x[..., rows, :]
         if shifts:
             part = np.ldexp(part, sum(s if s.shape[-2] == 1 else s[..., rows, :] for s in shifts))
-        cells = encode(_padded(part, -2, panel))
-        cells = _padded(cells, -1, lines * cell).reshape(*batch, -1, panel, lines, cell)
-        packed[..., rows.start // panel : rows.stop // panel, :, :, :] = cells.swapaxes(-2, -3)
-    return packed
+        return encode(padded(part, -2, result.shape[-2]))
+
+    return in_panels(x, result, words)
 
 
 def unpacked(packed: Array) -> Array:
@@ -39,7 +48,7 @@ def unpacked(packed: Array) -> Array:
     return packed.swapaxes(-2, -3).reshape(*batch, -1, lines * cell)
 
 
-def _padded(x: Array, axis: int, multiple: int) -> Array:
+def padded(x: Array, axis: int, multiple: int) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return np.pad(x, widths) if widths[axis][1] else x
@@ -79,11 +88,15 @@ class Pack(Operator, name="tq.pack"):
 
 @dataclass(frozen=True)
 class PackQuantized(Operator, name="tq.pack_quantized"):
-    """Packs a constant in a format that has an encoding of its own, after its shifts."""
+    """Packs a constant in a format that has an encoding of its own, after its shifts.
+
+    If it is `weighted`, a last operand is the importance of each feature.
+    """
 
     kind = Kind.ANCHOR
     numerics: str
     panel: int
+    weighted: bool = False
 
     def type(self, x: TensorType, *shifts: TensorType) -> TensorType:
         format = FORMATS[self.numerics]
@@ -94,7 +107,12 @@ class PackQuantized(Operator, name="tq.pack_quantized"):
     def fold(self, x: Array, *shifts: Array) -> Array:
         format, result = FORMATS[self.numerics], self.type(TensorType(x.shape, "float32"))
         assert isinstance(format, QuantizedFormat)
-        return _pack(x, shifts, result, lambda part: format.encode(_padded(part, -1, format.step)))
+        importance = padded(shifts[-1], -1, format.step) if self.weighted else None
+
+        def encode(part: Array) -> Array:
+            return format.encode(padded(part, -1, format.step), importance)
+
+        return _pack(x, shifts[:-1] if self.weighted else shifts, result, encode)
 
 
 @dataclass(frozen=True)

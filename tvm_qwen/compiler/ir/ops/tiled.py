@@ -87,7 +87,7 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
     def _by_panels(
         self, multiply: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *chosen: Array
     ) -> Array:
-        rows = unpacked(lhs)[..., : self.rows, :]
+        rows = self.tile.format.decode_rows(unpacked(lhs)[..., : self.rows, :])
         panels = rhs.shape[-4]
         step = max(1, _FOLD_ELEMENTS * panels // rhs.size)
         parts = (rhs[..., n : n + step, :, :, :][chosen] for n in range(0, panels, step))
