@@ -71,7 +71,8 @@ static bool report_step(const struct tq_batch *batch, uint64_t sampling_ticks) {
 /* The trace ends with the sampling and the sending, as if they were two more kernels. */
 static bool report_traced_step(const struct tq_batch *batch, uint64_t sampling_ticks) {
   tq_trace_call(TQ_NO_CALL);
-  send_tokens(batch, sampling_ticks);
+  (void)sampling_ticks; /* the trace has them, and escaping them would vary the count of this call */
+  send_tokens(batch, 0);
   tq_trace_call(TQ_NO_CALL);
   return false;
 }

@@ -2,7 +2,8 @@
 #include "tq_model.h"
 
 enum { ROWS = 64, COLUMNS = 8, LAUNCHES = 12000 };
-enum { NOTHING, INDEX, NON_FINITE, DIVISION, TRAP, RECURSION, HANG, OVERRUN, SCRIBBLE, BIG_FRAME };
+enum { NOTHING, INDEX, NON_FINITE, DIVISION, TRAP, RECURSION, HANG, OVERRUN, SCRIBBLE, BIG_FRAME,
+       ENDLESS_CALLS };
 
 struct io {
   int64_t x[ROWS][COLUMNS];
@@ -76,6 +77,9 @@ static void misbehave(int64_t index, void *closure) {
       break;
     case HANG:
       while (!zero) continue;
+      break;
+    case ENDLESS_CALLS:
+      while (!zero) tq_begin_call(1);
       break;
     case OVERRUN:
       c->scaled[ROWS * COLUMNS] = 1;

@@ -70,13 +70,14 @@ class ProfilingLoop(TokenLoop):
         while self._busy:
             frame = link.receive(Kind.PAUSED, Kind.TOKENS, Kind.DONE, progress=watcher)
             if frame.kind == Kind.TOKENS:
-                self._step = self._unpack(frame)
+                self._tokens, _ = self._unpack(frame)
                 continue
             self._timings += self._guest.read_trace(frame.unpack(CALL_REPORT)[-1])
             if frame.kind == Kind.DONE:
                 self._busy = False
                 self._steps.append(self._profiled())
-                return self._step
+                sampler = self._timings[-len(_AFTER_THE_MODEL.calls)]
+                return self._tokens, sampler.end - sampler.start
             link.send(Frame(Kind.RESUME))
         return None
 

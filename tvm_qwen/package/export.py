@@ -13,6 +13,7 @@ import jinja2
 
 from tvm_qwen.package.boot_options import device_tree_clash, machine_arguments
 from tvm_qwen.package.checksum import copy_sparse
+from tvm_qwen.package.dense_weights import dense_weights_name, write_dense_weights
 from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS, Metadata
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
@@ -56,6 +57,7 @@ def write_project(
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as copy:
                 copy_sparse(package.path / name, copy.fileno())
+        write_dense_weights(package, folder)
         for name, text in texts.items():
             (folder / name).write_text(text)
         write_tree(folder, files)
@@ -79,6 +81,7 @@ def _render(package: Package, code: list[str], count_instructions: bool) -> dict
     values = {
         "board": board,
         "harts": package.harts,
+        "dense_weights": dense_weights_name(package),
         "vlen": package.vlen,
         "default_cc": "cc" if board.isa == "host" else "riscv64-unknown-elf-gcc",
         "flags": {

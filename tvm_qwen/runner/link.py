@@ -23,6 +23,7 @@ from tvm_qwen.system.text import size_text
 _PROGRESS_SECONDS = 0.2
 _SILENT_SECONDS = 120.0
 _LONG_TRANSFER_SECONDS = 1
+_LEFT_BUSY = "waiting for the guest to finish an earlier run's request"
 
 
 class Link:
@@ -59,10 +60,9 @@ class Link:
     def greet(self, seconds: float | None) -> None:
         """Waits for the guest to boot, or to leave an earlier host's work. Checks who it is."""
         package, is_remote = self._package, self._machine.memory is None
+        self.allow(self._timeout if is_remote else seconds)
         if is_remote:
             self._silence = seconds or math.inf
-        else:
-            self.allow(seconds)
         if package.metadata.image_id:
             self.send(Frame(Kind.HELLO, HELLO_REQUEST.pack(is_remote)))
             found, expected = self.receive(Kind.DONE), package.metadata.image_id
@@ -165,9 +165,9 @@ class Link:
 
     def _next_frame(self, progress: Progress) -> Frame:
         began = shown = time.monotonic()
+        has_explained = False
         while True:
-            heard = self._session.heard_at if isinstance(self._session, Session) else began
-            now, silent_until = time.monotonic(), max(began, heard) + self._silence
+            now, silent_until = time.monotonic(), max(began, self._session.heard_at) + self._silence
             left = min(self._deadline, silent_until) - now
             patience = min(left, 3600 if progress is SILENT else _PROGRESS_SECONDS)
             if frame := self._session.poll(max(0, patience)):
@@ -179,12 +179,17 @@ class Link:
             if time.monotonic() - shown >= _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 self._show(progress)
+                if self._session.position and not (self._has_booted or has_explained):
+                    self._progress.note(_LEFT_BUSY)
+                    has_explained = True
 
     def _timed_out(self, *, is_silent: bool) -> GuestError:
         machine, seconds = self._machine, self._silence if is_silent else self._allowed
         message = f"the run timed out after {seconds:g} s"
         if machine.memory is not None:
             return GuestError(message + self._place())
+        if not is_silent and self._session.position and not self._has_booted:
+            return GuestError(f"{message}, {_LEFT_BUSY}; give it longer, or reset the board")
         if not is_silent and self._session.position:
             return GuestError(f"{message}; the guest was last at work{self._place()}")
         what = "only noise" if self._session.damaged and not self._has_booted else "no answer"

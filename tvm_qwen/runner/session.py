@@ -35,7 +35,8 @@ class Session:
         self.heard_at = -math.inf
         self.repeats = self.damaged = 0
         # Random, so that an earlier host's answers, still on their way, answer nothing of ours.
-        self._number = secrets.randbits(32)
+        # A guest with no earlier host gets the same bytes each time, for its instruction counts.
+        self._number = secrets.randbits(32) if machine.memory is None else 0
         self._request: Frame | None = None
         self._is_open = self._is_cancelling = False
         self._unfinished, self._pieces = b"", deque[bytes]()

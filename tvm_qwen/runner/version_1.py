@@ -16,7 +16,7 @@ class PlainSession:
 
     is_waiting = False
     position = None
-    repeats = damaged = 0
+    heard_at = repeats = damaged = 0
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
