@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -34,32 +33,6 @@ from tvm_qwen.target.device_tree import placement_in
 _MEMORY_ACCESS_SECONDS = 60
 _VERSION_SECONDS = 120
 _FIRST_QEMU_TO_MAP_READ_ONLY_FILES = (8, 2)
-
-
-class _Qemu(ProcessMachine):
-    package: Package
-    # What the CPU was asked for, such as "zba=on", and the extension that needs it.
-    switches: Mapping[str, str]
-
-    def _explain(self, ending: str) -> str:
-        refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", self.log())
-        if not (extension := refused and self.switches.get(refused[1])):
-            return super()._explain(ending)
-        return (
-            f"{self.package.path} was built for the extension {extension}{_origin(self.package)}, "
-            f"which the CPU of {self.package.board.name} lacks in this QEMU; compile it without "
-            "that, or use another board or a newer QEMU"
-        )
-
-
-class _Native(ProcessMachine):
-    package: Package
-
-    def _explain(self, ending: str) -> str:
-        if not (self.package.options.get("mcpu") and self.process.returncode == -signal.SIGILL):
-            return super()._explain(ending)
-        origin = _origin(self.package)
-        return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
 
 
 def start_machine(
@@ -169,10 +142,19 @@ def _start_qemu(
     process = cleanup.enter_context(supervised(command, pass_fds=inherited, stdout=log, stderr=log))
     their_serial.close()
     their_memory.close()
+
+    def diagnose(ending: str, printed: str) -> str | None:
+        refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", printed)
+        if not (extension := refused and switches.get(refused[1])):
+            return None
+        return (
+            f"{package.path} was built for the extension {extension}{_origin(package)}, which the "
+            f"CPU of {package.board.name} lacks in this QEMU; compile it without that, or use "
+            "another board or a newer QEMU"
+        )
+
     line = serial.fileno(), serial.fileno()
-    machine = _Qemu("QEMU", line, command, process, log, QtestMemory(memory))
-    machine.package, machine.switches = package, switches
-    return machine
+    return ProcessMachine("QEMU", line, command, process, log, QtestMemory(memory), diagnose)
 
 
 def _check_native_image(package: Package) -> None:
@@ -194,10 +176,15 @@ def _start_native(cleanup: contextlib.ExitStack, package: Package) -> Machine:
     )
     theirs.close()
     memory = FileMemory(ram, package.memory_map.ram.address)
+
+    def diagnose(ending: str, printed: str) -> str | None:
+        if not (package.options.get("mcpu") and process.returncode == -signal.SIGILL):
+            return None
+        origin = _origin(package)
+        return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
+
     line = serial.fileno(), serial.fileno()
-    machine = _Native("the host image", line, command, process, log, memory)
-    machine.package = package
-    return machine
+    return ProcessMachine("the host image", line, command, process, log, memory, diagnose)
 
 
 def _origin(package: Package) -> str:

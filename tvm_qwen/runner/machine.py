@@ -7,7 +7,7 @@ import os
 import select
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from tvm_qwen.runner.memory import GuestMemory
@@ -91,7 +91,10 @@ class Machine(abc.ABC):
 
 
 class ProcessMachine(Machine):
-    """An emulator or a simulator that the runner has started."""
+    """An emulator or a simulator that the runner has started.
+
+    `diagnose` gets how it ended and what it printed, and may know better words for that.
+    """
 
     def __init__(
         self,
@@ -101,9 +104,11 @@ class ProcessMachine(Machine):
         process: subprocess.Popen[bytes],
         log_file: IO[bytes],
         memory: GuestMemory | None = None,
+        diagnose: Callable[[str, str], str | None] = lambda ending, printed: None,
     ) -> None:
         super().__init__(name, *line)
         self.command, self.process, self.memory, self._log_file = command, process, memory, log_file
+        self._diagnose = diagnose
 
     def log(self) -> str:
         """The start of what the process has printed, which is where the cause of a failure is."""
@@ -115,7 +120,5 @@ class ProcessMachine(Machine):
             ending = f"{self.name} {describe_exit(self.process.wait(timeout=2))}{place}"
         except subprocess.TimeoutExpired:
             ending = f"{self.name} stopped answering{place}"
-        return self._explain(ending)
-
-    def _explain(self, ending: str) -> str:
-        return f"{ending}:\n{log}" if (log := self.log()) else ending
+        log = self.log()
+        return self._diagnose(ending, log) or (f"{ending}:\n{log}" if log else ending)
