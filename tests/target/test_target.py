@@ -38,7 +38,7 @@ def test_nothing_overlaps_anything_or_the_device_tree(weights, harts, io, state,
 
 
 def test_a_model_beyond_the_boards_ram_is_refused():
-    with pytest.raises(InputError, match=r"state 1,048,576\.0 MiB.*qemu-virt has at most"):
+    with pytest.raises(InputError, match=r"KV cache 1,048,576\.0 MiB.*qemu-virt has at most"):
         plan_memory(VIRT, 1, [], 0, 2**40, 0, 0)
 
 

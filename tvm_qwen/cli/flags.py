@@ -37,6 +37,7 @@ def add_compile_flags(parser: ArgumentParser) -> None:
     add("--harts", type=_harts, metavar="N|auto", help="1 to 16 (default: the usable cores)")
     add("--numerics", choices=numerics_names(), help="how MatMul is computed (default: fixed)")
     add("--activation-bits", type=int, choices=[8], help="with int8 or int4 (default: wider)")
+    add("--memory", metavar="SIZE", help="refuses what needs more RAM than this, such as 512MiB")
     add("--matmul-tile", type=_tile, metavar="MxN", help="overrides the records, such as 2x4")
     add("--matmul-rhs-layout", choices=get_args(RhsLayout), help="default: column-panel")
     add("--tuning-records", metavar="PATH", help="tried before the shipped records")

@@ -11,7 +11,7 @@ from tvm_qwen.schedules.choices import Numerics
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.modes import mode_of, numerics_names
 from tvm_qwen.system.errors import InputError
-from tvm_qwen.system.text import flag
+from tvm_qwen.system.text import flag, parse_size
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
@@ -49,6 +49,7 @@ class CompileFlags(TypedDict, total=False):
     chunk_rows: int | None
     cache_blocks: int | None
     cache_bits: CacheBits
+    memory: int | str | None
     matmul_tile: tuple[int, int] | None
     matmul_rhs_layout: RhsLayout
     tuning_records: str | os.PathLike[str] | None
@@ -75,6 +76,8 @@ class CompileOptions:
     chunk_rows: int | None = None
     cache_blocks: int | None = None
     cache_bits: CacheBits = 32
+    # The most RAM that the guest may need: bytes, or a text such as "512MiB".
+    memory: int | str | None = None
     matmul_tile: tuple[int, int] | None = None
     matmul_rhs_layout: RhsLayout = "column-panel"
     tuning_records: str | os.PathLike[str] | None = None
@@ -94,6 +97,8 @@ class CompileOptions:
             )
         _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
         _check_choice("cache_bits", self.cache_bits, get_args(CacheBits))
+        if self.memory is not None and not self.memory_bytes:
+            raise InputError(f"--memory {self.memory}: give a size such as 512MiB or 2GiB")
         for dump in self.dump_code:
             _check_choice("dump_code", dump, get_args(Dump))
         for name, limit in _CHECKPOINT_LIMITS.items():
@@ -125,6 +130,10 @@ class CompileOptions:
         return Toolchain(load_board(self.target), self.cc, self.mcpu, self.vlen)
 
     @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(str(self.memory))
+
+    @property
     def plugins(self) -> list[Path]:
         is_one = isinstance(self.plugin, str | os.PathLike)
         return [Path(each) for each in ([self.plugin] if is_one else self.plugin)]  # type: ignore[arg-type, union-attr]
@@ -142,6 +151,7 @@ class CompileOptions:
         return values | {
             "target": os.path.basename(os.path.normpath(self.target)),  # noqa: PTH119
             "input_shapes": {n: list(shape) for n, shape in shapes.items()} if shapes else None,
+            "memory": self.memory_bytes,
             "matmul_tile": self.matmul_tile and list(self.matmul_tile),
             "tuning_records": self.tuning_records is not None,
             "plugin": [path.name for path in self.plugins],

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tvm_qwen.compiler import budget
 from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
@@ -15,11 +16,12 @@ from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.model import Model, import_model
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
 from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.ir.balance import balance_of
 from tvm_qwen.compiler.ir.function import Function, Origin
 from tvm_qwen.compiler.ir.shapes import Expr
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.call_list import CallList
-from tvm_qwen.compiler.passes.context import Context
+from tvm_qwen.compiler.passes.context import Balancer, Context
 from tvm_qwen.compiler.passes.phases import run_passes
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.package.metadata import JSON
@@ -30,7 +32,7 @@ from tvm_qwen.schedules.choices import NUMERICS_VERSION, Choice, Chooser, Overri
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
-from tvm_qwen.target.memory_map import MemoryMap, plan_memory
+from tvm_qwen.target.memory_map import MemoryMap, OutOfRamError, plan_memory
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain, write_tree
 
@@ -100,6 +102,29 @@ def design(
 
     `chooser` takes the place of all tuning records, and `given` is that of `Context`.
     """
+
+    def plan(model: Model, options: CompileOptions, balancer: Balancer) -> MemoryMap:
+        bare = replace(options, dump_code=())
+        return _design(model, bare, rules, SILENT, chooser, given, balancer).memory_map
+
+    try:
+        budget.check_early(model, options, plan)
+        return _design(model, options, rules, progress, chooser, given, balance_of)
+    except OutOfRamError as error:
+        raise InputError(
+            f"{error}; {budget.advice(model, options, plan, error, progress)}"
+        ) from None
+
+
+def _design(
+    model: Model,
+    options: CompileOptions,
+    rules: Sequence[Rule],
+    progress: Progress,
+    chooser: Chooser | None,
+    given: Mapping[str, tuple[Shape, Choice]] | None,
+    balancer: Balancer,
+) -> Blueprint:
     target = options.resolve_target()
     dumps: dict[str, str] = {}
 
@@ -119,6 +144,7 @@ def design(
         rules,
         progress,
         cache_bits=options.cache_bits,
+        balancer=balancer,
     )
     if "relax" in options.dump_code:
         dumps["relax-0-imported.txt"] = model.to_relax().module.script()
@@ -138,9 +164,8 @@ def design(
         loops[kernel.name] = to_loops(kernel.function)
         progress.advance("Lowering kernels", len(loops), len(calls.kernels), kernel.name)
     arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, _stack_bytes(calls, loops)
-    memory_map = plan_memory(
-        target.board, target.harts, [weight.nbytes for weight in calls.weights], *arenas
-    )
+    sizes = [weight.nbytes for weight in calls.weights]
+    memory_map = plan_memory(target.board, target.harts, sizes, *arenas, options.memory_bytes)
     program = Program(calls.entries, *arenas)
     return Blueprint(model, options, target, calls, loops, program, memory_map, dumps)
 

@@ -14,7 +14,7 @@ from tvm_qwen.system.progress import Progress
 
 @dataclass(frozen=True)
 class EntryRun:
-    """One call of an entry. A pass through a checkpoint takes two for each chunk of tokens."""
+    """One call of an entry. A pass through a checkpoint takes two or more a chunk of tokens."""
 
     entry: Entry
     rows: int

@@ -32,10 +32,24 @@ def logits(
             token_ids=chunk,
             positions=start + rows,
             sequences=np.zeros_like(rows),
-            picks=rows,
+            picks=(),
             blocks=[(0, blocks)],
         )
         entry = "decode" if len(chunk) == 1 else "prefill"
         guest.call(entry, len(chunk))
-        guest.call(f"{entry}_head", len(chunk))
-        yield guest.read(tensors["logits"], len(chunk))
+        yield np.concatenate(
+            [head_logits(guest, model, entry, picks) for picks in head_calls(model, rows)]
+        )
+
+
+def head_calls(model: LanguageModel, picks: Array) -> list[Array]:
+    """`picks` in parts that the head has room for, which with a large vocabulary is few rows."""
+    most = model.tensors["picks"].shape[0]
+    return np.split(picks, range(most, len(picks), most))
+
+
+def head_logits(guest: Guest, model: LanguageModel, entry: str, picks: Array) -> Array:
+    """The logits of some of the rows that `entry` has just run."""
+    guest.write(model.tensors["picks"], picks)
+    guest.call(f"{entry}_head", len(picks))
+    return guest.read(model.tensors["logits"], len(picks))

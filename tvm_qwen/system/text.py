@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tvm_qwen.system.escaping import one_line
 
 _FIGURE = re.compile(r"(-|[-+]?(\d[\d,.]*(e[-+]?\d+)?|inf|nan) ?(%|x|[num]?s|[KMGT]i?B|B|[KMG])?)?")
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])I?)?B?")
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -20,6 +21,17 @@ def size_text(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.{2 if unit == 'GiB' else 1}f} {unit}"
     return f"{size:.0f} B"
+
+
+def mib_text(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def parse_size(text: str) -> int | None:
+    """Bytes, from such as 512MiB, 512 MB or 0.5g. Units are powers of 1,024, as RAM is sold."""
+    if not (match := _SIZE.fullmatch(text.strip().upper())):
+        return None
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def duration_text(seconds: float) -> str:

@@ -8,6 +8,7 @@ import msgspec
 
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.schema import Natural, require
+from tvm_qwen.system.text import mib_text
 from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Ram, Region
 from tvm_qwen.target.device_tree import PLACEMENTS, Placement, fixed_trees
 
@@ -78,6 +79,27 @@ class MemoryMap:
         return next((name for name, region in parts if region.overlaps(tree)), None)
 
 
+class OutOfRamError(InputError):
+    """`plan` is the least that would do, and is over `limit`, which `bound` puts in words."""
+
+    def __init__(self, plan: MemoryMap, limit: int, bound: str) -> None:
+        parts = {
+            "weights": sum(plan.weight_sizes),
+            "KV cache": plan.state.size,
+            "inputs and outputs": plan.io.size,
+            "workspace": plan.workspace.size,
+            "room for code": plan.image.size,
+            "stacks": plan.stacks.size,
+        }
+        parts["reserved and alignment"] = plan.ram.size - sum(parts.values())
+        breakdown = ", ".join(f"{name} {mib_text(size)}" for name, size in parts.items() if size)
+        super().__init__(
+            f"the model needs {mib_text(plan.ram.size)} of RAM ({breakdown}), "
+            f"but {bound} {mib_text(limit)}"
+        )
+        self.plan, self.limit = plan, limit
+
+
 def plan_memory(
     board: Board,
     harts: int,
@@ -86,26 +108,28 @@ def plan_memory(
     state_bytes: int,
     workspace_bytes: int,
     kernel_stack_bytes: int,
+    memory: int | None = None,
 ) -> MemoryMap:
-    """Places the weights and then the arenas, clear of QEMU's device tree if QEMU may run them."""
+    """Places the weights and then the arenas, clear of QEMU's device tree if QEMU may run them.
+
+    `memory` is the user's limit on the size of RAM, besides the board's.
+    """
     ram = board.spec.ram
+    limit, bound = ram.max_bytes, f"{board.name} has at most"
+    if memory is not None and memory < limit:
+        limit, bound = memory, "--memory allows"
     harts = board.resolve_harts(harts)
     arena_bytes = {"io": io_bytes, "state": state_bytes, "workspace": workspace_bytes}
     sizes = (weight_sizes, arena_bytes, kernel_stack_bytes)
     if board.spec.qemu:
         holes = (*ram.holes, *(t for t in fixed_trees(ram.base) if t.address >= ram.image.end))
         roomy = _lay_out(msgspec.structs.replace(ram, holes=holes), harts, *sizes)
-        if clear := _clear_of_device_trees(roomy, ram.max_bytes):
+        if clear := _clear_of_device_trees(roomy, limit):
             return clear
     # No model is turned away for an emulator's sake. A QEMU that would write over it refuses it.
     plan = _lay_out(ram, harts, *sizes)
-    if plan.ram.size > ram.max_bytes:
-        raise InputError(
-            f"the model needs {_mib(plan.ram.size)} of RAM (weights {_mib(sum(weight_sizes))}, "
-            f"inputs and outputs {_mib(io_bytes)}, state {_mib(state_bytes)}, workspace "
-            f"{_mib(workspace_bytes)}), but {board.name} has at most {_mib(ram.max_bytes)}; "
-            "try smaller shapes, a lower --max-length or --numerics int8"
-        )
+    if plan.ram.size > limit:
+        raise OutOfRamError(plan, limit, bound)
     return plan
 
 
@@ -186,7 +210,3 @@ class _FreeSpace:
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"

@@ -11,6 +11,7 @@ from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import LOGITS, TOKEN_IDS, is_language_model
 from tvm_qwen.runner.forward import RecordingGuest
+from tvm_qwen.runner.logits import head_calls, head_logits
 from tvm_qwen.runner.step_inputs import write_step
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import Progress
@@ -118,7 +119,7 @@ class TokenTrial:
         }
 
     def run(self, guest: RecordingGuest, progress: Progress) -> Iterator[Piece]:
-        model, tensors = self._model, self._model.tensors
+        model = self._model
         for part, entry, sequences, rows in self._steps:
             picks = np.arange(len(sequences))[:: 1 if part == LOGITS else -1]
             write_step(
@@ -127,15 +128,17 @@ class TokenTrial:
                 token_ids=self.inputs[TOKEN_IDS][0, rows],
                 positions=self._positions[rows],
                 sequences=[sequence.slot for sequence in sequences],
-                picks=picks,
+                picks=(),
                 blocks=[(sequence.slot, sequence.blocks) for sequence in sequences],
             )
-            for name, order in ((entry, np.sort(picks)), (f"{entry}_head", picks)):
-                self.rows = rows.start + order
-                guest.call(name, len(picks))
+            self.rows = rows.start + np.sort(picks)
+            guest.call(entry, len(picks))
+            logits = np.empty((len(picks), model.vocab_size), np.float32)
+            for some in head_calls(model, picks):
+                self.rows = rows.start + some
+                logits[some] = head_logits(guest, model, entry, some)
             progress.advance("Positions", rows.stop, len(self._positions))
             count = sum(len(step.sequences) for step in self._steps if step.part == part)
-            logits = guest.read(tensors["logits"], len(picks))[picks]
             yield Piece(part, (1, count, model.vocab_size), LOGITS, rows, logits)
 
     def _add_sequence(self, whole_rows: int) -> None:

@@ -1,8 +1,9 @@
 """Any MODEL as Relax entries, with what its package must carry besides."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ class Model:
     entries: Sequence[Function]
     extras: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
+    # For a checkpoint as it was imported: the same model with the sizes of other options.
+    resized: Callable[[CompileOptions], "Model"] | None = None
 
     @classmethod
     def from_relax(cls, model: RelaxModel) -> Self:
@@ -51,6 +54,12 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
             "--max-length and --max-batch set its sizes"
         )
     checkpoint = open_checkpoint(path, progress)
+    return _language_model(checkpoint, checkpoint.text_files(progress), options)
+
+
+def _language_model(
+    checkpoint: Checkpoint, files: Mapping[str, bytes], options: CompileOptions
+) -> Model:
     capacity = _capacity(options, checkpoint.config.max_positions)
     facts = {
         "vocab_size": checkpoint.config.vocab_size,
@@ -60,9 +69,10 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
         "cache_blocks": capacity.cache_blocks,
         "defaults": dataclasses.asdict(checkpoint.generation_defaults),
     }
-    files = checkpoint.text_files(progress)
     entries = decoder_entries(checkpoint, capacity)
-    return Model(entries, {"language_model": facts}, files)
+    return Model(
+        entries, {"language_model": facts}, files, partial(_language_model, checkpoint, files)
+    )
 
 
 def open_checkpoint(path: Path, progress: Progress = SILENT) -> Checkpoint:

@@ -1,13 +1,19 @@
 """All that the passes go by, besides the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tvm_qwen.compiler.ir.balance import balance_of
+from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.schedules.choices import Choice, Chooser, Numerics, Shape
+from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.target.target import Target
+
+# Gives a constant matrix's balance, if it needs one.
+Balancer = Callable[[Weight, WeightFormat], Array | None]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Context:
     cache_bits: int = 32
     # By the name of a stored weight [..., N, K]: what an error costs in each feature, [..., K].
     importance: Mapping[str, Array] = field(default_factory=dict)
+    # Ours reads the weights. A plan that is only made for its size assumes an answer.
+    balancer: Balancer = balance_of
 
     def choice(self, entry: str, shape: Shape) -> Choice | None:
         """The trace for a kernel of `entry`. A pass reads from it how to write the kernel."""

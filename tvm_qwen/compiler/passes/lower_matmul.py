@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_qwen.compiler.ir.balance import balance_of, balanced_importance
+from tvm_qwen.compiler.ir.balance import balanced_importance
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
@@ -90,6 +90,7 @@ class _Lowering:
         self._progress, self._given = context.progress, context.given
         self._mode, self._importance = context.numerics, context.importance
         self._uses = weight_uses(functions)
+        self._balancer = context.balancer
         self._choices: dict[Var, tuple[Numerics, MatmulPlan]] = {}
         # By name: the constants that are packed, with their panels, and the balance of each.
         self._packed = {
@@ -202,7 +203,7 @@ class _Lowering:
         if name not in self._balances:
             self._progress.advance("Reading weights", len(self._balances) + 1, len(self._packed))
             try:
-                self._balances[name] = balance_of(graph.weight_of(matrix), format)
+                self._balances[name] = self._balancer(graph.weight_of(matrix), format)
             except ValueError as error:
                 raise InputError(f"{graph.origin}: {error}") from None
         uneven = self._balances[name]

@@ -18,6 +18,9 @@ from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.ir.shapes import ROWS
 from tvm_qwen.reference.config import MoeConfig
 
+# Generating needs the logits of one row a sequence. Other rows get this much room at a time.
+LOGITS_BYTES = 10 * 2**20
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -38,8 +41,15 @@ def decoder_entries(checkpoint: Checkpoint, capacity: Capacity) -> list[Function
     entries = []
     for name, rows in {"prefill": capacity.chunk_rows, "decode": 1}.items():
         entries.append(_Decoder(checkpoint, capacity, Graph(name, rows)).body())
-        entries.append(_Decoder(checkpoint, capacity, Graph(f"{name}_head", rows)).head())
+        picks = min(rows, _most_picks(checkpoint.config.vocab_size, capacity.max_batch))
+        entries.append(_Decoder(checkpoint, capacity, Graph(f"{name}_head", picks)).head())
     return entries
+
+
+def _most_picks(vocab_size: int, max_batch: int) -> int:
+    """A power of two, so that it divides the usual chunks, unless a batch needs more."""
+    fitting = max(1, LOGITS_BYTES // (4 * vocab_size))
+    return max(1 << (fitting.bit_length() - 1), max_batch)
 
 
 class _Decoder:
