@@ -19,10 +19,11 @@ from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import counted, size_text
 from tvm_qwen.system.versions import NOT_INSTALLED, library_versions, version_of
 from tvm_qwen.system.whole_file import check_writable
-from tvm_qwen.target.board import load_board
+from tvm_qwen.target.board import built_in_boards, load_board
 from tvm_qwen.target.toolchain import Toolchain
 
 _DEFAULT_BOARD = "qemu-virt"
+_OPENSBI = "opensbi-riscv64-generic-fw_dynamic.bin"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def doctor(
         "C compiler": lambda: Toolchain(load_board(_DEFAULT_BOARD), cc).version,
         "QEMU": lambda: _qemu(qemu),
         "vectors": lambda: _vectors(cc, qemu),
+        "boards": lambda: _boards(qemu),
         "machine": lambda: f"{counted(usable_cores(), 'core')}, {size_text(usable_memory())}",
         "cache": lambda: _cache(packages, size),
     }
@@ -110,12 +112,36 @@ def _loads(module: str, library: str) -> str:
 
 def _qemu(qemu: str | os.PathLike[str] | None) -> str:
     program, version = find_qemu(qemu), qemu_version_text(qemu)
-    with supervised(
-        [program, "-cpu", "help"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as run:
-        if b"rv64" not in run.communicate()[0]:
-            raise TvmQwenError(f"{program} does not emulate RV64; give qemu-system-riscv64")
+    if "rv64" not in _listing(program, "-cpu"):
+        raise TvmQwenError(f"{program} does not emulate RV64; give qemu-system-riscv64")
     return f"{version}, {program}"
+
+
+def _listing(qemu: str, option: str) -> str:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with supervised([qemu, option, "help"], **pipes) as run:
+        return os.fsdecode(run.communicate()[0])
+
+
+def _boards(qemu: str | os.PathLike[str] | None) -> str:
+    """The built-in boards that this QEMU can run. Few users need all, so none is a failure."""
+    try:
+        program = find_qemu(qemu)
+        machines = re.findall(r"(?m)^\S+", _listing(program, "-machine"))
+        folders = _listing(program, "-L").splitlines()
+    except (TvmQwenError, OSError):
+        return "not checked, since QEMU does not work"
+    has_firmware = any(os.access(Path(folder, _OPENSBI), os.R_OK) for folder in folders)
+    ready, missing = [], []
+    for name in built_in_boards():
+        spec = load_board(name).spec
+        if spec.qemu and spec.qemu.machine not in machines:
+            missing.append(f"{name} needs QEMU's machine {spec.qemu.machine}")
+        elif spec.boot == "sbi" and not has_firmware:
+            missing.append(f"{name} needs {_OPENSBI} in a folder of QEMU's `-L help`")
+        else:
+            ready.append(name)
+    return "; ".join([", ".join(ready), *missing])
 
 
 def _vectors(cc: str | None, qemu: str | os.PathLike[str] | None) -> str:

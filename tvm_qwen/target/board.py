@@ -251,12 +251,15 @@ def _tiles(folder: Path, version: int) -> tuple[BoardTile, ...]:
     return tiles_among(paths) if is_meant else ()
 
 
+def built_in_boards() -> dict[str, Path]:
+    """Their folders, by name."""
+    paths = sorted(resources.folder("board").glob("*/board.toml"))
+    return {path.parent.name.replace("_", "-"): path.parent for path in paths}
+
+
 def load_board(target: str | os.PathLike[str], flag: str = "--target") -> Board:
     """Reads a built-in board by its name, or any board by the path of its folder."""
-    built_in = {
-        path.parent.name.replace("_", "-"): path.parent
-        for path in sorted(resources.folder("board").glob("*/board.toml"))
-    }
+    built_in = built_in_boards()
     target = os.fspath(target)
     folder = built_in.get(target.replace("_", "-"), Path(target))
     path = folder / "board.toml"

@@ -12,7 +12,9 @@ from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, dtype_of, shape_of
 from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.ops.attention import CachedAttention
+from tvm_qwen.compiler.ir.ops.fixed import RowShift
 from tvm_qwen.compiler.ir.ops.generic import TirCall
+from tvm_qwen.compiler.ir.ops.grouped import PackGroups
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.packing import GatherPacked, Pack, PairSums
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
@@ -38,12 +40,18 @@ def cut(function: Function, rows: int | None, columns: int | None, tokens: int) 
         case Node(CacheStore()):
             smaller = (blocks, 1, *shape[2:])
         case Node(Pack() as pack):
-            smaller = (*_fewer(shape[:-3], rows and ceil_div(rows, pack.panel)), *shape[-3:])
+            panels = _fewer(shape[:-3], rows and ceil_div(rows, pack.panel))
+            lines = _fewer(shape[-3:-2], columns and ceil_div(columns, pack.cell))
+            smaller = (*panels, *lines, *shape[-2:])
+        case Node(PackGroups() as groups):
+            panels = _fewer(shape[:-3], rows and ceil_div(rows, groups.panel))
+            lines = _fewer(shape[-3:-2], columns and FORMATS[groups.numerics].lhs_lines(columns))
+            smaller = (*panels, *lines, *shape[-2:])
         case Node(PairSums()):
             smaller = (*_fewer(shape[:-1], rows and ceil_div(rows, shape[-1])), shape[-1])
         case _:
             smaller = (*_fewer(shape[:-1], rows), *_fewer(shape[-1:], columns))
-    cutter = _Cutter(function, blocks)
+    cutter = _Cutter(function, blocks, columns)
     return cutter.graph.finish(
         {"y": cutter.value(result, _regrouped(shape, smaller, shape_of(result)))}
     )
@@ -97,8 +105,8 @@ def _following(before: Shape, after: Shape, operand: Shape, *, leading: bool = T
 
 
 class _Cutter:
-    def __init__(self, function: Function, blocks: int) -> None:
-        self._function, self._blocks = function, blocks
+    def __init__(self, function: Function, blocks: int, columns: int | None) -> None:
+        self._function, self._blocks, self._columns = function, blocks, columns
         self.graph = Graph(function.name, function.max_rows)
         self._values: dict[tuple[Var, str], Var] = {}
 
@@ -154,19 +162,29 @@ class _Cutter:
                 format, panel = FORMATS[numerics], min(first[-2], _TABLE_ROWS)
                 table = (1, format.rhs_lines(format.lhs_lines(after[-1])), panel, first[-1])
                 return GatherPacked(numerics, min(vectors, panel), after[-1]), [table, after[:-1]]
-            case Pack(panel):
+            case Pack(panel, _, cell):
                 rows = _least(first[-2], after[-4] * panel)
-                source = (*after[:-4], rows, first[-1])
-                return operator, [_following(first, source, s, leading=False) for s in operands]
+                source = (*after[:-4], rows, min(first[-1], after[-3] * cell))
+                shapes = [_following(first, source, each, leading=False) for each in operands]
+                return replace(operator, lines=after[-3]), shapes
+            case PackGroups(numerics, panel):
+                depth = after[-3] // FORMATS[numerics].lhs_lines(1) * FORMATS[numerics].step
+                source = (*after[:-4], _least(first[-2], after[-4] * panel), min(first[-1], depth))
+                shapes = [_following(first, source, each, leading=False) for each in operands]
+            case RowShift():
+                source = (*after[:-1], *_fewer(first[-1:], self._columns))
+                shapes = [_following(first, source, each, leading=False) for each in operands]
             case PairSums():
-                return operator, [(*after[:-1], *first[-3:])]
+                lines = _fewer(first[-3:-2], self._columns and ceil_div(self._columns, first[-1]))
+                shapes = [(*after[:-1], *lines, *first[-2:])]
             case TiledMatMul():
                 return _matmul(operator, before, after, *operands)
             case CacheStore():
                 x = operands[1]
                 return operator, [after, (x[0], 1, x[2]), *operands[2:]]
             case CachedAttention():
-                cached = {1, 2, 7, 8}
+                # Keys, values, and any shifts of theirs.
+                cached = {1, 2, *range(6, len(operands))[-2:]}
                 return operator, [
                     shape
                     if 3 <= n <= 5

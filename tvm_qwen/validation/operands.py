@@ -15,6 +15,7 @@ from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.ops.attention import CachedAttention
 from tvm_qwen.compiler.ir.ops.experts import BlendExperts, ChooseExperts
 from tvm_qwen.compiler.ir.ops.fixed import BITS, DEQUANTIZE, RowShift
+from tvm_qwen.compiler.ir.ops.grouped import PackGroups
 from tvm_qwen.compiler.ir.ops.indexing import Gather, GatherElements
 from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackQuantized, PairSums
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
@@ -22,6 +23,7 @@ from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import TensorType
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.format import QuantizedFormat, WeightFormat
+from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.definition import KernelDefinition
 from tvm_qwen.validation.tensor_ir import UndefinedError, result_of
@@ -110,15 +112,18 @@ class _Seeder:
                 return self._whole(ty, 0, earlier(1).shape[1])
             case (ChooseExperts(), 0) | (BlendExperts(), 1):
                 return np.abs(self._normal(ty.shape))
-            case Pack(), 1:
-                return self._whole(ty, 14, 20)
+            case Pack() | PackGroups(), 1:
+                return self._whole(ty, 11, 13)  # within 16 bits, which suits every format
+            case Pack() | PackGroups(), 2:
+                return self._whole(ty, -2, 1)
             case (CacheStore(), 2 | 3 | 4) | (CachedAttention(), 3 | 4 | 5):
                 first = 2 if isinstance(operator, CacheStore) else 3
                 return self._addressing(ty, len(earlier(first - 2)))[index - first]
             case CachedAttention(), 0 | 1 | 2:
                 return self._head(operator, index, ty)
             case CachedAttention(), _:
-                bits = BITS - 3 if index == 8 else _head_bits(operator) - 1
+                # The shift that makes the queries, keys or values about 1.
+                bits = _head_bits(operator, index - len(node.arguments) + 3) - 1
                 return self._whole(ty, bits - 1, bits + 2)
             case (PairSums() | CacheStore() | Gather(), _) if ty.dtype == "int32":
                 return self._whole(ty, -(2**24), 2**24)
@@ -140,14 +145,16 @@ class _Seeder:
         pack: Operator = Pack(panel, lines, cell)
         if is_weight and isinstance(format, QuantizedFormat):
             pack = PackQuantized(format.name, panel)
+        elif isinstance(format, Grouped):
+            pack = PackGroups(format.name, panel)
         return evaluate(pack, operands)
 
     def _head(self, attention: CachedAttention, index: int, ty: TensorType) -> Array:
         """Packed queries, keys or values. The queries' padding is zero."""
-        if FORMATS[attention.numerics].is_float:
+        if ty.dtype == "float32":
             values = self._normal(ty.shape)
         else:
-            limit = 2 ** (BITS - 1 if index == 2 else _head_bits(attention))
+            limit = 2 ** _head_bits(attention, index)
             values = self._whole(ty, -limit, limit)
         lines, _, cell = ty.shape[-3:]
         is_feature = np.arange(lines * cell).reshape(lines, 1, cell) < attention.head_dim
@@ -160,6 +167,8 @@ class _Seeder:
         return positions, np.zeros(ty.shape), np.resize(pages, ty.shape)
 
 
-def _head_bits(attention: CachedAttention) -> int:
-    """Elements of this many bits keep a head's length under 2^BITS."""
-    return BITS - 1 - attention.head_dim.bit_length() // 2
+def _head_bits(attention: CachedAttention, operand: int) -> int:
+    """Of the queries (0), keys (1) or values (2). The first two must be shorter than 2^BITS."""
+    if operand and attention.cache_bits == 16:
+        return 15
+    return BITS - 1 - (0 if operand == 2 else attention.head_dim.bit_length() // 2)
