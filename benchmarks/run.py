@@ -8,6 +8,7 @@ from attention import attention
 from decoding import batch, decode, int8, large
 from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
+from modes import modes, modes_timed, modes_untimed
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from tiles import tiles
 from tuners import searching, shipped, trials, tuning
@@ -28,22 +29,25 @@ DEFAULT = (
     batch,
     large,
     vectors,
+    modes,
     attention,
     tuning,
     trials,
     searching,
     shipped,
 )
-SECTIONS = {section.__name__: section for section in (*DEFAULT, fp32)}
+WHEN_NAMED = (fp32, modes_timed, modes_untimed)
+SECTIONS = {section.__name__: section for section in (*DEFAULT, *WHEN_NAMED)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"{name:10}{section.__doc__}" for name, section in SECTIONS.items()),
+        epilog="\n".join(f"{name:15}{section.__doc__}" for name, section in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but fp32")
+    rest = ", ".join(section.__name__ for section in WHEN_NAMED)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"default: all but {rest}")
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER, metavar="DIR")
     parser.add_argument("--layers", type=int, default=FULL_LAYERS, help="fewer, for a quick try")
     parser.add_argument("--qemu10", type=Path, default=ROOT / "build/qemu10", metavar="DIR")

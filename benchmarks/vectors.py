@@ -1,18 +1,12 @@
 """The vector kernels: their instructions, a model of their cycles, and their speed under QEMU."""
 
-import contextlib
-import dataclasses
-import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from core_model import cycles, inner_loop
-from harness import Harness, command
-from seeded_models import ROOT
+from harness import Harness
 from tvm_qwen.generation.answer import Completion
 from tvm_qwen.generation.engine import Engine
 from tvm_qwen.generation.sampling import Sampling
@@ -20,9 +14,9 @@ from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.tiles import tiles_by_kernel
 from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
+from two_layers import COUNTED_VLEN, PROMPT_TOKENS, compiled, counts, required, seeded_prompt
 
-_LAYERS, _VOCABULARY, _PROMPT_TOKENS = 2, 2048, 64
-_COUNTED_VLEN, _TIMED_VLEN = 256, 1024
+_TIMED_VLEN = 1024
 _MOST_INSTRUCTIONS = {
     "fp32": {"prefill": 0.10, "decode": 0.12},
     "int8": {"prefill": 0.13, "decode": 0.15},
@@ -37,7 +31,7 @@ class _Turns(NamedTuple):
     decoded_tokens: int
 
 
-_TURNS = _Turns(9, _PROMPT_TOKENS, 16)
+_TURNS = _Turns(9, PROMPT_TOKENS, 16)
 # There vector code takes about a second for a token, and has no target to meet.
 _TURNS_BEFORE_10 = _Turns(2, 16, 4)
 
@@ -45,55 +39,30 @@ _TURNS_BEFORE_10 = _Turns(2, 16, 4)
 def vectors(h: Harness) -> None:
     """RVV against scalar code, on two layers of Qwen3-0.6B's shapes and a vocabulary of 2,048."""
     print(
-        f"  Counts are of a {_PROMPT_TOKENS}-token prefill and the next token, with attention, "
+        f"  Counts are of a {PROMPT_TOKENS}-token prefill and the next token, with attention, "
         "sampler and token loop,\n  over the multiply-accumulates of the linear layers, without "
         "padding, and of the head for one row."
     )
-    qemu10 = _required("qemu10", h.qemu10_folder)
+    qemu10 = required("qemu10", h.qemu10_folder)
     # Every version gives the same counts, and 10 gives them sooner.
     counter = qemu10 or Path(find_qemu())
-    with _compiled(h, "fp32", None) as scalar, _compiled(h, "fp32", _COUNTED_VLEN) as vector:
+    with compiled(h, "fp32", None) as scalar, compiled(h, "fp32", COUNTED_VLEN) as vector:
         _instructions(h, "fp32", scalar, vector, counter)
         _modelled_loop(h, vector)
-    with _compiled(h, "int8", None) as scalar:
-        with _compiled(h, "int8", _COUNTED_VLEN) as vector:
+    with compiled(h, "int8", None) as scalar:
+        with compiled(h, "int8", COUNTED_VLEN) as vector:
             _instructions(h, "int8", scalar, vector, counter)
-        with _compiled(h, "int8", _TIMED_VLEN) as vector:
+        with compiled(h, "int8", _TIMED_VLEN) as vector:
             _emulation(h, scalar, vector, qemu10)
 
 
-@contextlib.contextmanager
-def _compiled(h: Harness, numerics: str, vlen: int | None) -> Iterator[Package]:
-    models = dataclasses.replace(h.models, layers=_LAYERS, vocabulary=_VOCABULARY)
-    flags = "--numerics", numerics, "--max-length", 256, *(("--vlen", vlen) if vlen else ())
-    with h.compiled(models.checkpoint(), *flags) as compiled:
-        yield Package.open(compiled.result["package"])
-
-
-def _prompt(seed: int, tokens: int) -> list[int]:
-    return [*map(int, np.random.default_rng(seed).integers(0, _VOCABULARY, tokens))]
-
-
-def _required(*words: object) -> Path | None:
-    """The program that scripts/require.sh provides. If it cannot, it has said why."""
-    line = [str(word) for word in (ROOT / "scripts/require.sh", *words)]
-    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
-    return None if done.returncode else Path(done.stdout.strip())
-
-
 def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package, qemu: Path) -> None:
-    def count(package: Package) -> dict[str, Any]:
-        prompt = "--prompt-ids", _prompt(0, _PROMPT_TOKENS), "--max-new-tokens", 2, "--seed", 0
-        return command(
-            "generate", package.path, *prompt, "--count-instructions", "--qemu", qemu
-        ).result
-
     with ThreadPoolExecutor() as pool:  # a count does not depend on the host's load
-        plain, ours = pool.map(count, (scalar, vector))
+        plain, ours = pool.map(lambda package: counts(package, qemu), (scalar, vector))
     _check_same(plain["token_ids"], ours["token_ids"])
     for phase, most in _MOST_INSTRUCTIONS[numerics].items():
         before, after = (each["profile"][phase]["total"] for each in (plain, ours))
-        name = f"{numerics} {phase} at VLEN {_COUNTED_VLEN}"
+        name = f"{numerics} {phase} at VLEN {COUNTED_VLEN}"
         note = f"scalar {before['instructions_per_mac']:.3f}; {after['macs']:,} MACs"
         h.figure(name, after["instructions_per_mac"], "instr/MAC", at_most=most, note=note)
 
@@ -101,7 +70,7 @@ def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package, q
 def _modelled_loop(h: Harness, package: Package) -> None:
     """The slowest of the tiles that prefill's MatMuls call."""
     name = f"fp32 inner loop on a model of {_CORE}"
-    if not (llvm_mca := _required("llvm-mca")):
+    if not (llvm_mca := required("llvm-mca")):
         h.skip(name, "llvm-mca 22 is missing")
         return
     by_kernel, calls = tiles_by_kernel(package.extras), package.program.entry("prefill").calls
@@ -110,7 +79,7 @@ def _modelled_loop(h: Harness, package: Package) -> None:
         if not (loop := inner_loop(llvm_mca, package.path / IMAGE, tile.name)):
             rates.append((0.0, f"{tile.name} has no loop of vfmacc"))
             continue
-        macs = loop.products * min(loop.lanes(_COUNTED_VLEN), tile.columns)
+        macs = loop.products * min(loop.lanes(COUNTED_VLEN), tile.columns)
         note = f"llvm-mca, not a measurement; {tile.name}, {len(loop.body) / macs:.3f} instr/MAC"
         rates.append((macs / cycles(llvm_mca, loop, _CORE), note))
     rate, note = min(rates)
@@ -133,7 +102,7 @@ def _speedup(
     sampling, rounds = Sampling(max_new_tokens=1 + turns.decoded_tokens, seed=0), []
     with Engine(scalar, qemu=qemu) as first, Engine(vector, qemu=qemu) as second:
         for seed in range(turns.rounds):
-            prompt = _prompt(seed, turns.prompt_tokens)
+            prompt = seeded_prompt(seed, turns.prompt_tokens)
             rounds.append([next(each.generate([prompt], sampling)) for each in (first, second)])
             _check_same(*(answer.token_ids for answer in rounds[-1]))
     plain, ours = map(_fastest, zip(*rounds, strict=True))
