@@ -38,6 +38,7 @@ def add_compile_flags(parser: ArgumentParser) -> None:
     add("--numerics", choices=numerics_names(), help="how MatMul is computed (default: fixed)")
     add("--activation-bits", type=int, choices=[8], help="with int8 or int4 (default: wider)")
     add("--memory", metavar="SIZE", help="refuses what needs more RAM than this, such as 512MiB")
+    add("--calibration", metavar="FILE", help="a text that guides int4 (default: a built-in one)")
     add("--matmul-tile", type=_tile, metavar="MxN", help="overrides the records, such as 2x4")
     add("--matmul-rhs-layout", choices=get_args(RhsLayout), help="default: column-panel")
     add("--tuning-records", metavar="PATH", help="tried before the shipped records")

@@ -43,6 +43,7 @@ class CompileFlags(TypedDict, total=False):
     harts: int | Literal["auto"]
     numerics: Numerics
     activation_bits: int | None
+    calibration: str | os.PathLike[str] | None
     input_shapes: Mapping[str, tuple[int, ...]] | None
     max_length: int | None
     max_batch: int | None
@@ -68,6 +69,7 @@ class CompileOptions:
     harts: int | Literal["auto"] = "auto"
     numerics: Numerics = "fixed"
     activation_bits: int | None = None
+    calibration: str | os.PathLike[str] | None = None
     # For ONNX files.
     input_shapes: Mapping[str, tuple[int, ...]] | None = None
     # For checkpoints: tokens a sequence, sequences at once, rows a prefill step, blocks of cache.
@@ -95,6 +97,8 @@ class CompileOptions:
             raise InputError(
                 f"--activation-bits 8 goes with --numerics int8 or int4, not {self.numerics}"
             )
+        if self.calibration is not None and self.numerics != "int4":
+            raise InputError(f"--calibration goes with --numerics int4, not {self.numerics}")
         _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
         _check_choice("cache_bits", self.cache_bits, get_args(CacheBits))
         if self.memory is not None and not self.memory_bytes:
@@ -153,6 +157,7 @@ class CompileOptions:
             "input_shapes": {n: list(shape) for n, shape in shapes.items()} if shapes else None,
             "memory": self.memory_bytes,
             "matmul_tile": self.matmul_tile and list(self.matmul_tile),
+            "calibration": self.calibration is not None,
             "tuning_records": self.tuning_records is not None,
             "plugin": [path.name for path in self.plugins],
             "dump_code": sorted(self.dump_code),

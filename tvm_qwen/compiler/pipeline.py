@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvm_qwen.compiler import budget
+from tvm_qwen.compiler.calibration.plan import with_calibration
 from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
@@ -24,6 +25,7 @@ from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.context import Balancer, Context
 from tvm_qwen.compiler.passes.phases import run_passes
 from tvm_qwen.compiler.recorded import Recorded
+from tvm_qwen.package.importances import importance_files
 from tvm_qwen.package.metadata import JSON
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
@@ -76,7 +78,16 @@ def read(
     extensions: Extensions,
     progress: Progress = SILENT,
 ) -> Model:
-    """Imports a model, and runs the user's passes on it."""
+    """Imports a model, runs the user's passes on it, and plans its calibration."""
+    return with_calibration(_transformed(source, options, extensions, progress), options, progress)
+
+
+def _transformed(
+    source: str | os.PathLike[str] | RelaxModel,
+    options: CompileOptions,
+    extensions: Extensions,
+    progress: Progress,
+) -> Model:
     if not isinstance(source, RelaxModel):
         model = import_model(resolve(os.fspath(source), progress), options, progress)
         if not extensions.passes:
@@ -145,6 +156,7 @@ def _design(
         progress,
         cache_bits=options.cache_bits,
         balancer=balancer,
+        importance=model.importance,
     )
     if "relax" in options.dump_code:
         dumps["relax-0-imported.txt"] = model.to_relax().module.script()
@@ -204,6 +216,7 @@ def build(
     if "asm" in options.dump_code:
         dumps |= _assembly(sources, toolchain)
     files = {**blueprint.model.files, DEFINITIONS: encode_definitions(calls, offsets)}
+    files |= importance_files(blueprint.model.importance)
     files |= {f"dump/{name}": text.encode() for name, text in dumps.items()}
     package = build_package(
         output,

@@ -17,6 +17,8 @@ from tvm_qwen.system.arrays import Array
 
 Observer = Callable[[str, Array], None]
 """Sees each module's output [positions, ...] under its path, such as model.layers.1.mlp.up_proj."""
+InputObserver = Callable[[str, tuple[int, ...], Array], None]
+"""Sees the rows that a layer's matrix multiplies, after its key and its index in any stack."""
 
 _EMBEDDING = "model.embed_tokens.weight"
 
@@ -38,10 +40,12 @@ class NumpyModel:
         observe: Observer | None = None,
         rounding: Rounding = unrounded,
         routes: Mapping[str, Array] | None = None,
+        observe_input: InputObserver = lambda key, index, rows: None,
     ) -> None:
         self._config, self._load = checkpoint.config, checkpoint.load
         self._keys = self._config.weight_shapes().keys()
         self._observe, self._rounding = observe, rounding
+        self._observe_input = observe_input
         self.routes = dict(routes or {})
 
     def forward(self, ids: ArrayLike) -> Array:
@@ -114,10 +118,13 @@ class NumpyModel:
             shares /= shares.sum(axis=-1, keepdims=True)
 
         def project(name: str, inputs: Array) -> Array:  # [n, k, in] to [n, k, out]
-            stacked = self._matrix(f"{path}.experts.{name}.weight")
+            key = f"{path}.experts.{name}.weight"
+            stacked = self._matrix(key)
             outputs = np.empty((*chosen.shape, stacked.vectors.shape[1]))
             for expert in np.unique(chosen):
-                outputs[chosen == expert] = stacked.pick(expert).project(inputs[chosen == expert])
+                rows = inputs[chosen == expert]
+                self._observe_input(key, (expert,), rows)
+                outputs[chosen == expert] = stacked.pick(expert).project(rows)
             return outputs
 
         copies = x[:, None].repeat(moe.experts_per_token, axis=1)
@@ -125,6 +132,7 @@ class NumpyModel:
         return self._output(path, (project("down_proj", inner) * shares[..., None]).sum(axis=1))
 
     def _linear(self, path: str, x: Array) -> Array:
+        self._observe_input(f"{path}.weight", (), x)
         y = self._matrix(f"{path}.weight").project(x)
         if f"{path}.bias" in self._keys:
             y += self._load(f"{path}.bias")

@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from numpy.lib.format import read_array, write_array
 from numpy.typing import NDArray
@@ -32,7 +32,12 @@ def read_npz(path: Path) -> dict[str, Array]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with whole_file(path) as file:
+        save_npz(file, arrays)
+
+
+def save_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # A ZipInfo of our own carries no date, so equal arrays give equal files.
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

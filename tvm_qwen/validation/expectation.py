@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from tvm_qwen.package.importances import read_importances
 from tvm_qwen.package.package import Package
 from tvm_qwen.reference.matrix import Rounding, unrounded
 from tvm_qwen.schedules.formats import FORMATS
@@ -35,7 +36,9 @@ class Expectation:
         if not mode or not isinstance(FORMATS.get(mode), QuantizedFormat):
             return cls(exact, reference, exact)
         version = package.extras.get("numerics_version", 1)
-        as_compiled = ModeRounding(mode, version, reference.uses)
+        as_compiled = ModeRounding(
+            mode, version, reference.uses, importance=read_importances(package)
+        )
         computation = reference.variant(as_compiled, {})
         rounded, routes = computation.outputs(trial.inputs), computation.routes
 

@@ -16,6 +16,7 @@ from tvm_qwen.compiler.frontend.source import is_checkpoint
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 
@@ -27,13 +28,22 @@ class Model:
     files: Mapping[str, bytes] = field(default_factory=dict)
     # For a checkpoint as it was imported: the same model with the sizes of other options.
     resized: Callable[[CompileOptions], "Model"] | None = None
+    # What it was made from, if that can be run on a text.
+    checkpoint: Checkpoint | None = None
+    # As `Context.importance`. Empty unless the model is calibrated.
+    importance: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def from_relax(cls, model: RelaxModel) -> Self:
-        return cls(read_module(model), model.extras, model.files)
+        return cls(read_module(model), model.extras, model.files, checkpoint=model.checkpoint)
 
     def to_relax(self) -> RelaxModel:
-        return dataclasses.replace(write_module(self.entries), extras=self.extras, files=self.files)
+        return dataclasses.replace(
+            write_module(self.entries),
+            extras=self.extras,
+            files=self.files,
+            checkpoint=self.checkpoint,
+        )
 
 
 def import_model(path: Path, options: CompileOptions, progress: Progress = SILENT) -> Model:
@@ -70,9 +80,8 @@ def _language_model(
         "defaults": dataclasses.asdict(checkpoint.generation_defaults),
     }
     entries = decoder_entries(checkpoint, capacity)
-    return Model(
-        entries, {"language_model": facts}, files, partial(_language_model, checkpoint, files)
-    )
+    resized = partial(_language_model, checkpoint, files)
+    return Model(entries, {"language_model": facts}, files, resized, checkpoint)
 
 
 def open_checkpoint(path: Path, progress: Progress = SILENT) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +28,11 @@ def in_memory(array: Array) -> Weight:
     digest.update(array.tobytes())
     name = f"constant#{digest.hexdigest()}"
     return Weight(name, array.shape, str(array.dtype), lambda: array)
+
+
+def deferred(name: str, shape: tuple[int, ...], dtype: str, load: Callable[[], Array]) -> Weight:
+    """A small constant that is costly to make, so what is folded from it waits until it is read."""
+    return Weight(name, shape, dtype, load, waits=_WAITING_STEPS)
 
 
 def evaluate(operator: Operator, operands: Sequence[Array]) -> Array:

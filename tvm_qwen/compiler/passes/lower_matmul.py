@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm_qwen.compiler.ir.balance import balanced_importance
+from tvm_qwen.compiler.ir.constants import deferred
 from tvm_qwen.compiler.ir.function import Function, Node, Var
 from tvm_qwen.compiler.ir.graph import Graph, rewrite, shape_of
 from tvm_qwen.compiler.ir.operator import Operator
@@ -184,15 +185,20 @@ class _Lowering:
             shift = _shift(graph, format.weight_scaling, vectors, *unbalance)
         importance = []
         if weight and isinstance(format, QuantizedFormat):
-            if (
-                format.is_searched
-                and (known := self._importance.get(weight.stored.name)) is not None
-            ):
-                importance = [
-                    graph.constant(balanced_importance(known, self._balances[weight.name]))
-                ]
+            if format.is_searched and weight.stored.name in self._importance:
+                importance = [graph.weight(self._importance_of(weight))]
             pack = PackQuantized(format.name, panel, weighted=bool(importance))
         return _Rhs(graph.apply(pack, vectors, shift, *unbalance, *importance), shift, balance)
+
+    def _importance_of(self, matrix: Weight) -> Weight:
+        """Deferred, so that a model is calibrated only once its weights are written."""
+        key, balance = matrix.stored.name, self._balances[matrix.name]
+        *batch, depth, _ = matrix.shape
+
+        def load() -> Array:
+            return balanced_importance(self._importance[key], balance)
+
+        return deferred(f"{matrix.name}#importance", (*batch, 1, depth), "float32", load)
 
     def _balance(self, graph: Graph, matrix: Var, role: Role, format: WeightFormat) -> Var | None:
         """For each feature, the exponent of its size in `matrix`, where that matters."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.ir.constants import in_memory
 from tvm_qwen.compiler.ir.function import Label, Origin
 from tvm_qwen.compiler.ir.weight import Weight
@@ -57,3 +58,4 @@ class RelaxModel:
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     # Those that `load` was given.
     flags: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = field(default=None, repr=False)

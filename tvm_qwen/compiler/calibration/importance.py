@@ -1,0 +1,92 @@
+"""A feature's importance: its mean square on a text, relative to that of the median feature."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tvm_qwen.package.importances import coarse
+from tvm_qwen.reference.config import ModelConfig
+from tvm_qwen.reference.numpy_model import Checkpoint, NumpyModel
+from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.progress import Progress
+
+_STAGE = "Calibrating"
+_SEQUENCE_TOKENS = 1024
+# What is assumed of a matrix before any token has reached it counts as this many tokens.
+_PRIOR_TOKENS = 4
+
+
+class Importances(Mapping[str, Array]):
+    """By a weight's key, one for each input feature. The first that is read runs the model."""
+
+    def __init__(self, checkpoint: Checkpoint, token_ids: list[int], progress: Progress) -> None:
+        self._checkpoint, self._token_ids, self._progress = checkpoint, token_ids, progress
+        self._keys = _shapes(checkpoint.config).keys()
+
+    def __getitem__(self, key: str) -> Array:
+        return self._measured[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @cached_property
+    def _measured(self) -> Mapping[str, Array]:
+        ids, step = self._token_ids, min(_SEQUENCE_TOKENS, self._checkpoint.config.max_positions)
+        sequences = [ids[start : start + step] for start in range(0, len(ids), step)]
+        return _measure(self._checkpoint, sequences, self._progress)
+
+
+def _shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """[..., K] by key, for the layers' matrices. A router is never rounded."""
+    return {
+        key: (*shape[:-2], shape[-1])
+        for key, shape in config.weight_shapes().items()
+        if key.endswith("_proj.weight")
+    }
+
+
+def _measure(
+    checkpoint: Checkpoint, sequences: Sequence[Sequence[int]], progress: Progress
+) -> Mapping[str, Array]:
+    """In float64, whose sums differ between hosts by far less than `coarse` rounds away."""
+    shapes = _shapes(checkpoint.config)
+    squares = {key: np.zeros(shape) for key, shape in shapes.items()}
+    tokens = {key: np.zeros((*shape[:-1], 1)) for key, shape in shapes.items()}
+    places = {key: place for place, key in enumerate(shapes)}
+    done, total = 0, len(sequences) * len(shapes)
+
+    def add(key: str, expert: tuple[int, ...], rows: Array) -> None:
+        squares[key][expert] += np.square(rows).sum(axis=0)
+        tokens[key][expert] += len(rows)
+        progress.advance(_STAGE, done + places[key], total, key)
+
+    model = NumpyModel(checkpoint, observe_input=add)
+    for ids in sequences:
+        positions = np.arange(len(ids))
+        model.routes.clear()
+        model.hidden_states(ids, positions, np.zeros_like(positions))
+        done += len(shapes)
+    progress.advance(_STAGE, total, total)
+    return {key: coarse(_estimate(key, squares[key], tokens[key])) for key in shapes}
+
+
+def _estimate(key: str, squares: Array, tokens: Array) -> Array:
+    """The fewer tokens a matrix saw, the more it leans on a prior: that all features are alike.
+
+    The experts of a layer read the same features, so theirs is what all of them saw together.
+    Only `down_proj` reads features of the expert's own.
+    """
+    prior = np.ones(squares.shape[-1])
+    if squares.ndim == 2 and not key.endswith(".down_proj.weight"):
+        prior = _estimate(key, squares.sum(axis=0), tokens.sum(axis=0))
+    typical = np.median(squares, axis=-1, keepdims=True)
+    typical = np.where(typical > 0, typical, squares.mean(axis=-1, keepdims=True))
+    relative = np.divide(squares, typical, out=np.zeros_like(squares), where=typical > 0)
+    return np.asarray((tokens * relative + _PRIOR_TOKENS * prior) / (tokens + _PRIOR_TOKENS))

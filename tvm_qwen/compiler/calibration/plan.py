@@ -1,0 +1,61 @@
+"""Whether a model is calibrated, and on which tokens."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tvm_qwen.compiler.calibration.importance import Importances
+from tvm_qwen.compiler.frontend.model import Model
+from tvm_qwen.compiler.ir.weight_uses import weight_uses
+from tvm_qwen.compiler.options import CompileOptions
+from tvm_qwen.generation.text import Tokenizer
+from tvm_qwen.generation.text_file import TextFile
+from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.format import QuantizedFormat, WeightFormat
+from tvm_qwen.schedules.modes import format_for, keeping_format
+from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.progress import Progress
+
+BUILT_IN_TEXT = Path(__file__).with_name("text.txt")
+MAX_TOKENS = 8192
+
+
+def with_calibration(model: Model, options: CompileOptions, progress: Progress) -> Model:
+    """A model that cannot read the built-in text gets a note, and one given another is refused."""
+    if not _is_searched(FORMATS[options.mode]):
+        return model
+    is_given = options.calibration is not None
+    text = TextFile.read(BUILT_IN_TEXT if options.calibration is None else options.calibration)
+    if not _has_searched_weights(model, options.mode):
+        if is_given:
+            progress.note(f"{text.name} is not used, since no weight has to be rounded to 4 bits.")
+        return model
+    try:
+        return replace(model, importance=_importances(model, text, progress))
+    except InputError as error:
+        if is_given:
+            raise InputError(f"--calibration {text.name}: {error}; leave it out") from None
+        progress.note(f"The search for 4-bit scales is unweighted, since {error}.")
+        return model
+
+
+def _is_searched(format: WeightFormat | None) -> bool:
+    return isinstance(format, QuantizedFormat) and format.is_searched
+
+
+def _has_searched_weights(model: Model, mode: str) -> bool:
+    """It has none if its file is in 4 bits already."""
+    uses = weight_uses(model.entries).values()
+    return any(_is_searched(format_for(mode, u)) and not keeping_format(mode, u) for u in uses)
+
+
+def _importances(model: Model, text: TextFile, progress: Progress) -> Importances:
+    if model.checkpoint is None or "tokenizer.json" not in model.files:
+        raise InputError("this model has no tokenizer to read a calibration text with")
+    ids = text.first_tokens(Tokenizer(model.files["tokenizer.json"].decode()), MAX_TOKENS + 1)
+    # A tokenizer may have more tokens than its model.
+    known = [each for each in ids[:MAX_TOKENS] if each < model.checkpoint.config.vocab_size]
+    if not known:
+        raise InputError("this model has none of the calibration text's tokens")
+    if len(ids) > MAX_TOKENS:
+        progress.note(f"Calibrating on the first {MAX_TOKENS:,} tokens of {text.name}.")
+    return Importances(model.checkpoint, known, progress)
