@@ -97,8 +97,6 @@ class CompileOptions:
             raise InputError(
                 f"--activation-bits 8 goes with --numerics int8 or int4, not {self.numerics}"
             )
-        if self.calibration is not None and self.numerics != "int4":
-            raise InputError(f"--calibration goes with --numerics int4, not {self.numerics}")
         _check_choice("matmul_rhs_layout", self.matmul_rhs_layout, get_args(RhsLayout))
         _check_choice("cache_bits", self.cache_bits, get_args(CacheBits))
         if self.memory is not None and not self.memory_bytes:

@@ -21,9 +21,11 @@ MAX_TOKENS = 8192
 
 def with_calibration(model: Model, options: CompileOptions, progress: Progress) -> Model:
     """A model that cannot read the built-in text gets a note, and one given another is refused."""
-    if not _is_searched(FORMATS[options.mode]):
-        return model
     is_given = options.calibration is not None
+    if not _is_searched(FORMATS[options.mode]):
+        if is_given:
+            raise InputError(f"--calibration goes with --numerics int4, not {options.numerics}")
+        return model
     text = TextFile.read(BUILT_IN_TEXT if options.calibration is None else options.calibration)
     if not _has_searched_weights(model, options.mode):
         if is_given:
