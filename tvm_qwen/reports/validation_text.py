@@ -35,7 +35,7 @@ def reason(result: Validation) -> str:
     limit = f"{atol:.3g}" + f" + {tolerance.rtol:g} x |reference|" * (tolerance.rtol > 0)
     if any(output.dtype == "float16" for output in checks):
         limit += " and float16's rounding"
-    if not tolerance.is_int8:
+    if not tolerance.is_quantized:
         return f"{values} within {limit} of {result.reference}"
     if divergences := [output.mean_kl for output in result.outputs if output.mean_kl is not None]:
         cost = f"a mean KL divergence of {max(divergences):.2g}"
@@ -51,7 +51,7 @@ def reason(result: Validation) -> str:
 
 def questions(result: Validation) -> dict[str, Sequence[OutputCheck]]:
     """The checks of the outputs, under what they ask."""
-    if not result.tolerance.is_int8:
+    if not result.tolerance.is_quantized:
         checks = {output.name: output for output in result.as_compiled + result.outputs}
         return {f"{_COMPUTED} Against {result.reference}:": list(checks.values())}
     return {

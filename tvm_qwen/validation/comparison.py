@@ -60,7 +60,7 @@ class Comparison:
                 with self._guest:
                     self._run_guest(expectation, layers)
         outputs = self._outputs.finish()
-        wants_kl = self._tolerance.max_kl is not None and not self._tolerance.is_int8
+        wants_kl = self._tolerance.max_kl is not None and not self._tolerance.is_quantized
         if wants_kl and all(output.mean_kl is None for output in outputs):
             self._unchecked.append("--max-kl needs an output whose name holds 'logits'")
         idle = [e.name for e in self._package.program.entries if e.name not in self._entries]

@@ -32,7 +32,7 @@ class Tolerance:
     atol: float | None
     rtol: float
     max_kl: float | None
-    is_int8: bool
+    is_quantized: bool
     is_default_kl: bool = False
     max_relative_error: float = MAX_RELATIVE_ERROR
 
@@ -52,7 +52,7 @@ class Tolerance:
 
     def as_compiled(self, drift: float = 0) -> Self:
         """Against a reference that rounds as the package does, with that much `drift`."""
-        if not self.is_int8:
+        if not self.is_quantized:
             return self
         return type(self)(
             max(self.atol or 0, DEFAULT_ATOL) + _DRIFTS * drift, self.rtol, None, False
