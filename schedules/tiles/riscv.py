@@ -33,7 +33,7 @@ from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
 _Body = Callable[[Routine, TileShape], None]
 
 # Takes the place of the count of lines.
-_END = LINES
+END = LINES
 # An x86-64 host has 14 registers for QEMU to use, and a product needs six of them.
 _PAIRS_IN_HOST_REGISTERS = 4
 # Under QEMU 7.2: a load in pairs of products, and what each pair too many adds to a tile's time.
@@ -51,8 +51,8 @@ def _assembly(body: _Body, tile: TileShape) -> str | None:
     routine = Routine()
     routine.emit(
         f"li {routine.t0}, {tile.height * WORD}",
-        f"mul {_END}, {_END}, {routine.t0}",
-        f"add {_END}, {_END}, {LHS}",
+        f"mul {END}, {END}, {routine.t0}",
+        f"add {END}, {END}, {LHS}",
     )
     try:
         body(routine, tile)
@@ -140,13 +140,13 @@ def _int32_body(r: Routine, tile: TileShape) -> None:
     homes = [(total, f"{n * WORD}({SUMS})") for n, total in enumerate(sums)]
     r.emit(*(load_word(*home) for home in homes))
     if unroll == 2:
-        r.advance(_END, -rows.stride)
-        r.emit(f"bgeu {LHS}, {_END}, 2f")
+        r.advance(END, -rows.stride)
+        r.emit(f"bgeu {LHS}, {END}, 2f")
     r.emit("1:")
     step(unroll)
-    r.emit(f"bltu {LHS}, {_END}, 1b")
+    r.emit(f"bltu {LHS}, {END}, 1b")
     if unroll == 2:
-        r.emit("2:", f"bne {LHS}, {_END}, 3f")
+        r.emit("2:", f"bne {LHS}, {END}, 3f")
         step(1)
         r.emit("3:")
     r.emit(*(store_word(*home) for home in homes))
@@ -215,15 +215,15 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
                 r.emit(f"mul {lane}, {lane}, {scale}", f"ld {r.t0}, {home}")
                 r.emit(f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}")
     r.advance(RHS, tile.panel * 4)
-    r.emit(f"bne {LHS}, {_END}, 1b")
+    r.emit(f"bne {LHS}, {END}, 1b")
 
 
-def _tile(format: WeightFormat, body: _Body, costs: Mapping[Size, float]) -> Tile:
+def assembly_tile(format: WeightFormat, body: _Body, costs: Mapping[Size, float]) -> Tile:
     source, needs = partial(_assembly, body), frozenset({"riscv64"})
     return Tile(format, source, "assembly", needs, costs=costs, skips_padding=True)
 
 
 TILES = [
-    *(_tile(format, _int32_body, _int32_costs()) for format in (FIXED, WINOGRAD)),
-    _tile(INT8, _int8_body, {}),
+    *(assembly_tile(format, _int32_body, _int32_costs()) for format in (FIXED, WINOGRAD)),
+    assembly_tile(INT8, _int8_body, {}),
 ]

@@ -70,6 +70,11 @@ class Routine:
         self.emit(f"fmv.x.d {self.t1}, {total}")
         return self.t1
 
+    def move(self, to: str, source: str) -> None:
+        """At most one of the two is a float register."""
+        instruction = "fmv.d.x" if to[0] == "f" else "fmv.x.d" if source[0] == "f" else "mv"
+        self.emit(f"{instruction} {to}, {source}")
+
     def add_to(self, total: str, term: str) -> None:
         held = self.read(total)
         self.emit(f"add {held}, {held}, {term}")

@@ -4,9 +4,11 @@ from abc import abstractmethod
 
 from tvm_qwen.schedules.formats.fixed import FIXED
 from tvm_qwen.schedules.formats.floats import FMA_BLOCK, FUSED, SEQUENTIAL
+from tvm_qwen.schedules.formats.grouped import FORMATS as GROUPED
+from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.schedules.formats.int8 import BIAS, GROUP, INT8, WEIGHT_LINES
 from tvm_qwen.schedules.tiles.routine import LINES
-from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BYTES, Family, Pass
+from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BITS, WORD_BYTES, Family, Pass
 from tvm_qwen.target.board import VLENS
 
 # Elements of K in one round of the innermost loop.
@@ -29,6 +31,10 @@ class _OuterProducts(Family):
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
         """Adds a scalar times the element that is ready to a row's sums."""
 
+    def scalar(self, p: Pass, row: int, k: int) -> tuple[str, int]:
+        """What loads an element of the left operand, and its offset."""
+        return "flw" if self.format.is_float else "lw", p.lhs_offset(row, k)
+
     def totals(self, p: Pass) -> list[str]:
         return [f"v{row * self.widening * p.lmul}" for row in range(len(p.rows))]
 
@@ -42,11 +48,11 @@ class _OuterProducts(Family):
     def round(self, p: Pass, lines: int) -> None:
         """Each scalar is loaded an element ahead, so that an in-order core need not wait for it."""
         elements = self.unpack(p) * lines
-        load = "flw" if self.format.is_float else "lw"
 
         def fetch(row: int, k: int) -> None:
             if k < len(elements):
-                p.emit(f"{load} {p.scalars[row]}, {p.lhs_offset(row, k)}({p.lhs})")
+                load, offset = self.scalar(p, row, k)
+                p.emit(f"{load} {p.scalars[row]}, {offset}({p.lhs})")
 
         for k, instructions in enumerate(elements):
             p.emit(*instructions)
@@ -55,7 +61,7 @@ class _OuterProducts(Family):
             for row, total in enumerate(self.totals(p)):
                 p.emit(*self.multiply(p, total, p.scalars[row]))
                 fetch(row, k + 1)
-        p.routine.advance(p.lhs, p.lhs_offset(0, len(elements)))
+        p.routine.advance(p.lhs, self.scalar(p, 0, len(elements))[1])
 
     def sweep(self, p: Pass) -> None:
         """As many lines of rhs as `count` says."""
@@ -153,49 +159,37 @@ class _Fixed(_OuterProducts):
         self.move_sums(p, "vse64.v")
 
 
-class _Int8(_OuterProducts):
+class _Scaled(_OuterProducts):
     """A group is summed in 32 bits. Each weight is shifted out of its word once, for all rows."""
 
-    format = INT8
-    overhead = 2.25
+    # The register groups that unpacking takes.
+    busy = 2
+
+    @abstractmethod
+    def load_scales(self, p: Pass, first: int, scales: str, spare: str) -> None:
+        """Of the group that has just been summed, from the pass's column `first`."""
 
     def most_rows(self, lmul: int) -> int:
-        return (REGISTERS - max(2 * lmul, 3 * min(lmul, _WIDEST_TO_WIDEN))) // lmul
-
-    def unpack(self, p: Pass) -> list[list[str]]:
-        words, weights = _last(p, 1), _last(p, 2)
-        # Flipping a biased byte's top bit leaves the weight in two's complement.
-        load = [f"vle32.v {words}, ({p.rhs})", p.next_line()]
-        load.append(f"vxor.vx {words}, {words}, {p.routine.t1}")
-        first, *middle = (
-            [f"vsll.vi {weights}, {words}, {up}", f"vsra.vi {weights}, {weights}, 24"]
-            for up in (24, 16, 8)
-        )
-        return [load + first, *middle, [f"vsra.vi {weights}, {words}, 24"]]
+        return (REGISTERS - max(self.busy * lmul, 3 * min(lmul, _WIDEST_TO_WIDEN))) // lmul
 
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
         return [f"vmacc.vx {total}, {scalar}, {_last(p, 2)}"]
 
-    def write(self, p: Pass) -> None:
-        p.configure(len(p.columns), p.lmul)
-        p.emit(f"li {p.routine.t1}, {BIAS * 0x01010101:#x}", f"mv {p.left}, {LINES}")
-        with p.repeat(p.left, GROUP // INT8.lhs_cell):
-            self.clear(p)
-            lines = _UNROLL * WEIGHT_LINES // GROUP
-            p.emit(f"li {p.count}, {WEIGHT_LINES}")
-            with p.repeat(p.count, lines):
-                self.round(p, lines)
-            self._add_scaled(p)
-            p.emit(p.next_line())
+    def sum_group(self, p: Pass, weight_lines: int) -> None:
+        self.clear(p)
+        lines = _UNROLL // len(self.unpack(p))
+        p.emit(f"li {p.count}, {weight_lines}")
+        with p.repeat(p.count, lines):
+            self.round(p, lines)
 
-    def _add_scaled(self, p: Pass) -> None:
+    def add_scaled(self, p: Pass) -> None:
         """Adds the group to the sums in memory, in halves if it is too wide to widen."""
         lmul = min(p.lmul, _WIDEST_TO_WIDEN)
         wide, scales = (f"v{REGISTERS - groups * lmul}" for groups in (2, 3))
         for first in range(0, len(p.columns), lmul * p.lanes):
             if lmul < p.lmul:
                 p.configure(min(len(p.columns) - first, lmul * p.lanes), lmul)
-            p.emit(f"vle32.v {scales}, {p.routine.address(p.rhs, first * WORD_BYTES)}")
+            self.load_scales(p, first, scales, wide)
             for row in range(len(p.rows)):
                 home, dots = p.sums_address(row, first), f"v{row * p.lmul + first // p.lanes}"
                 p.emit(f"vle64.v {wide}, {home}", f"vwmacc.vv {wide}, {dots}, {scales}")
@@ -204,4 +198,91 @@ class _Int8(_OuterProducts):
             p.configure(len(p.columns), p.lmul)
 
 
-TILES = [family().tile(vlen) for family in (_Fused, _Sequential, _Fixed, _Int8) for vlen in VLENS]
+def _signed(to: str, words: str, offset: int, bits: int) -> list[str]:
+    """Takes a field out of each word."""
+    if up := WORD_BITS - bits - offset:
+        return [f"vsll.vi {to}, {words}, {up}", f"vsra.vi {to}, {to}, {WORD_BITS - bits}"]
+    return [f"vsra.vi {to}, {words}, {offset}"]
+
+
+class _Int8(_Scaled):
+    format = INT8
+    overhead = 2.25
+
+    def unpack(self, p: Pass) -> list[list[str]]:
+        words, weights = _last(p, 1), _last(p, 2)
+        # Flipping a biased byte's top bit leaves the weight in two's complement.
+        load = [f"vle32.v {words}, ({p.rhs})", p.next_line()]
+        load.append(f"vxor.vx {words}, {words}, {p.routine.t1}")
+        first, *others = (_signed(weights, words, at, 8) for at in range(0, WORD_BITS, 8))
+        return [load + first, *others]
+
+    def load_scales(self, p: Pass, first: int, scales: str, spare: str) -> None:
+        p.emit(f"vle32.v {scales}, {p.routine.address(p.rhs, first * WORD_BYTES)}")
+
+    def write(self, p: Pass) -> None:
+        p.configure(len(p.columns), p.lmul)
+        p.emit(f"li {p.routine.t1}, {BIAS * 0x01010101:#x}", f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, GROUP // INT8.lhs_cell):
+            self.sum_group(p, WEIGHT_LINES)
+            self.add_scaled(p)
+            p.emit(p.next_line())
+
+
+class _Grouped(_Scaled):
+    """Two temporaries hold the run's line of scales, and the bit at which the group's begin."""
+
+    format: Grouped
+
+    def __init__(self, format: Grouped) -> None:
+        self.format = format
+        self.busy = 3 if format.field.zero_bits else 2
+        self.overhead = self.busy + 0.25
+
+    def scalar(self, p: Pass, row: int, k: int) -> tuple[str, int]:
+        word, byte = divmod(k * self.format.slot_bits // 8, WORD_BYTES)
+        return "lb" if self.format.slot_bits == 8 else "lh", p.lhs_offset(row, word) + byte
+
+    def unpack(self, p: Pass) -> list[list[str]]:
+        words, weights, bits = _last(p, 1), _last(p, 2), self.format.bits
+        less = [f"vsub.vv {weights}, {weights}, {_last(p, 3)}"] * bool(self.format.field.zero_bits)
+        first, *others = (_signed(weights, words, at, bits) + less for at in range(0, 32, bits))
+        return [[f"vle32.v {words}, ({p.rhs})", p.next_line(), *first], *others]
+
+    def load_scales(self, p: Pass, first: int, scales: str, spare: str) -> None:
+        field = self.format.field
+        self._load_fields(p, first, spare)
+        p.emit(*_signed(scales, spare, 0, field.mantissa_bits))
+        if field.exponent_bits:
+            p.emit(f"vsrl.vi {spare}, {spare}, {field.mantissa_bits}")
+            p.emit(f"vand.vi {spare}, {spare}, {(1 << field.exponent_bits) - 1}")
+            p.emit(f"vsll.vv {scales}, {scales}, {spare}")
+
+    def _load_fields(self, p: Pass, first: int, to: str) -> None:
+        line, bit, *_ = p.temporaries
+        p.emit(f"vle32.v {to}, {p.routine.address(line, first * WORD_BYTES)}")
+        if self.format.field.per_word > 1:
+            p.emit(f"vsrl.vx {to}, {to}, {bit}")
+
+    def write(self, p: Pass) -> None:
+        format, field, (line, bit, end, _) = self.format, self.format.field, p.temporaries
+        p.configure(len(p.columns), p.lmul)
+        p.emit(f"li {end}, {field.per_word * field.stride}", f"mv {bit}, {end}")
+        p.emit(f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, format.lhs_lines_per_step):
+            with p.unless(f"bne {bit}, {end}"):
+                p.emit(f"mv {line}, {p.rhs}", p.next_line(), f"li {bit}, 0")
+            if field.zero_bits:
+                self._load_fields(p, 0, zeros := _last(p, 3))
+                p.emit(*_signed(zeros, zeros, field.bits - field.zero_bits, field.zero_bits))
+            self.sum_group(p, format.weight_lines)
+            for row, (dots, scale) in enumerate(zip(self.totals(p), p.scalars, strict=True)):
+                p.emit(f"lw {scale}, {p.lhs_offset(row, 0)}({p.lhs})")
+                p.emit(f"vmul.vx {dots}, {dots}, {scale}")
+            p.routine.advance(p.lhs, p.lhs_offset(0, format.lhs_cell))
+            self.add_scaled(p)
+            p.emit(f"addi {bit}, {bit}, {field.stride}")
+
+
+_FAMILIES = (_Fused(), _Sequential(), _Fixed(), _Int8(), *map(_Grouped, GROUPED))
+TILES = [family.tile(vlen) for family in _FAMILIES for vlen in VLENS]

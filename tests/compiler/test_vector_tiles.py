@@ -17,6 +17,7 @@ from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.attention import attention_tile
 from tvm_qwen.schedules.choices import Chooser, MatmulShape
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.modes import numerics_names
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype
 from tvm_qwen.schedules.tiles.registry import implement, search_sizes
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
@@ -26,6 +27,8 @@ from tvm_qwen.target.board import VLENS
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
+VARIANTS = [format for name, format in FORMATS.items() if name not in numerics_names()]
+
 
 def check_at_boot(target, sizes, folder, edit=lambda source: source):
     """One image, which puts each (format, rows, columns) through the checks of a board's tile."""
@@ -33,7 +36,7 @@ def check_at_boot(target, sizes, folder, edit=lambda source: source):
     for format, rows, columns in sizes:
         narrow, wide = (TileShape(format, rows, columns, n * columns) for n in (1, 2))
         tiles, sources = zip(*(implement(target, shape) for shape in (narrow, wide)), strict=True)
-        assert {tile.vlen for tile in tiles} == {target.vlen}
+        assert {(tile.vlen, tile.language) for tile in tiles} == {(target.vlen, "assembly")}
         assembly += sources
         opening = any_panel_prototype(name := f"any_{narrow.name}", format)
         header += [f"{each};" for each in (narrow.prototype, wide.prototype, opening)]
@@ -56,7 +59,9 @@ def sizes_to_check(vlen):
     sizes = [(1, 8 * lanes), (2, 3 * lanes), (3, lanes + 1), (14, 3)]
     if vlen == 128:  # the same code as at other lengths, on the fewest columns
         sizes += [(13, 4 * lanes), (7, 8 * lanes), (32, 2 * lanes), (2, 13 * lanes + 1)]
-    every = [(format, *size) for format in FORMATS.values() for size in sizes]
+    every = [(FORMATS[name], *size) for name in numerics_names() for size in sizes]
+    # The variants share `int4`'s code, so each takes one size at each length.
+    every += [(format, *sizes[(n + VLENS.index(vlen)) % 4]) for n, format in enumerate(VARIANTS)]
     if vlen == 1024:  # host_simd.py's
         every += [(FORMATS["int8"], *size) for size in ((1, 32), (13, 32), (9, 64), (2, 128))]
         every += [(FORMATS["fixed"], *size) for size in ((2, 32), (12, 32))]
@@ -66,6 +71,13 @@ def sizes_to_check(vlen):
 @pytest.mark.parametrize("vlen", VLENS)
 def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path):
     check_at_boot(Target.of(vlen=vlen), sizes_to_check(vlen), tmp_path)
+
+
+def test_scalar_tiles_of_the_grouped_formats_do_too(tmp_path):
+    """With sums in registers, and with some in memory."""
+    sizes = [(FORMATS["int4"], *size) for size in ((1, 32), (2, 18))]
+    sizes += [(format, 1 + n % 2, 4) for n, format in enumerate(VARIANTS)]
+    check_at_boot(Target.of(), sizes, tmp_path)
 
 
 def test_the_check_sees_a_wrong_tile(tmp_path):
