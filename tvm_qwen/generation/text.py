@@ -32,6 +32,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = split_special_tokens
+        self.splits_special_tokens = split_special_tokens
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id_: token.content for id_, token in added.items() if token.special}
 
@@ -48,6 +49,10 @@ class Tokenizer:
             return cls(definition.decode(), split_special_tokens=split)
         except ValueError as error:
             raise InputError(f"cannot use {package.path / 'tokenizer.json'}: {error}") from None
+
+    def definition(self) -> dict[str, Any]:
+        """tokenizer.json as it was understood, with every default spelt out."""
+        return dict(json.loads(self._tokenizer.to_str()))
 
     def id_of(self, token: str) -> int | None:
         id_: int | None = self._tokenizer.token_to_id(token)

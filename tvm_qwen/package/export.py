@@ -23,7 +23,7 @@ from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.cpu import Cpu
 from tvm_qwen.target.device_tree import PLACEMENTS
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags
-from tvm_qwen.target.toolchain import write_tree
+from tvm_qwen.target.toolchain import bundled_zig, write_tree
 
 _SOURCE_FOLDERS = ("src/", "crt_runtime/", "board/")
 # The C type that holds an element, and the function of main.c that prints it.
@@ -51,6 +51,7 @@ def write_project(
     """`files` are added to the project, or take the place of its own."""
     names = [name for name in package.metadata.files if _belongs_in_project(package, name)]
     code = [name for name in names if name.startswith(_SOURCE_FOLDERS)]
+    code += [name for name in files if name not in (*code, "main.c")]
     texts = _render(package, code, count_instructions)
     with staged(output, check_vacant) as folder:
         for name in (METADATA, *names):
@@ -84,6 +85,7 @@ def _render(package: Package, code: list[str], count_instructions: bool) -> dict
         "dense_weights": dense_weights_name(package),
         "vlen": package.vlen,
         "default_cc": "cc" if board.isa == "host" else "riscv64-unknown-elf-gcc",
+        "zig_folder": _make_text(str(Path(bundled_zig()[0]).parent)),
         "flags": {
             family: (
                 _wrapped(compile_flags(family, board, cpu)),
@@ -153,6 +155,10 @@ def _load(metadata: Metadata, tensor: Tensor) -> dict[str, object]:
         "most": tensor.nbytes,
         "sizes": f"{tensor.dtype} {list(tensor.shape)}, which is {sizes}",
     }
+
+
+def _make_text(text: str) -> str:
+    return text.replace("$", "$$").replace("#", r"\#")
 
 
 def _wrapped(words: Iterable[str]) -> str:

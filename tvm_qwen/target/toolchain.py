@@ -74,7 +74,7 @@ class Toolchain:
         self.board = board
         named = resolve_cpu(board.spec, mcpu)
         self.cpu = with_vectors(board.spec, named, mcpu, vlen)
-        self._program, own_flags = _split_command(cc) if cc is not None else (_bundled_zig(), [])
+        self._program, own_flags = _split_command(cc) if cc is not None else (bundled_zig(), [])
         with _scratch_folder() as scratch:
             banner = self._run(["--version"], scratch).strip().partition("\n")[0]
         is_zig = any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self._program)
@@ -248,7 +248,7 @@ def _units(tree: Tree) -> list[str]:
     return sorted(name for name in tree if name.endswith((".c", ".S")))
 
 
-def _bundled_zig() -> list[str]:
+def bundled_zig() -> list[str]:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise TvmQwenError(
@@ -269,7 +269,7 @@ def _split_command(cc: str) -> tuple[list[str], list[str]]:
         )
     program = shutil.which(first)
     if program is None and [first, *rest[:1]] == ["zig", "cc"]:
-        return _bundled_zig(), rest[1:]
+        return bundled_zig(), rest[1:]
     if program is None:
         raise InputError(f"--cc: {first} was not found; install it, or leave out --cc to use zig")
     if "cc" in rest:

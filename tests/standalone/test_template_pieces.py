@@ -1,0 +1,38 @@
+import pytest
+
+from tvm_qwen.generation.chat_template import ChatTemplate
+from tvm_qwen.standalone.template_pieces import template_pieces
+from tvm_qwen.system.errors import InputError
+
+
+def template(content):
+    source = "{% for m in messages %}<{{ m.role }}>{{ " + content + " }}.{% endfor %}<assistant>"
+    return ChatTemplate(source, {})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m.content | trim",
+        (
+            "m.content.split('</think>')[-1].lstrip('\\n') "
+            "if m.role == 'assistant' and '</think>' in m.content else m.content"
+        ),
+    ],
+)
+def test_pieces_follow_a_template_that_rewrites_turns(content):
+    turns = [" a ", "\nb</think>\n c ", "d", "\n e", "f\n"]
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    texts = ["@first@", *turns]
+    messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
+    pieces = template_pieces(template(content), texts[0], think=True)
+    assert pieces.render(turns) == template(content).render(messages)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["m.content | lower", "loop.index ~ m.content", "m.content if loop.revindex < 9", "m.role"],
+)
+def test_any_other_template_is_refused(content):
+    with pytest.raises(InputError, match="chat template cannot become fixed pieces"):
+        template_pieces(template(content), None, think=True)

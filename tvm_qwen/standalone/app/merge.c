@@ -1,0 +1,76 @@
+/* Byte-pair merging: the pair of the lowest rank first, and the leftmost among equals.
+ * A tournament tree finds that pair, so a word of n bytes takes n log n steps. */
+#include "tq_tokenizer.h"
+
+#define NONE UINT32_MAX
+
+/* The symbols form a linked list. Each is named by the place of its first byte. */
+struct word {
+  uint32_t count;
+  uint32_t *ids, *next, *previous;
+  uint32_t *ranks;   /* of the merge with the next symbol, or NONE */
+  uint32_t *winners; /* [2 * count]: the best symbol under each node. Node 1 is the root */
+};
+
+static const struct tq_merge *merge_at(const struct word *word, uint32_t symbol) {
+  if (word->next[symbol] == NONE) return NULL;
+  uint32_t left = word->ids[symbol], right = word->ids[word->next[symbol]];
+  uint32_t low = tq_tokenizer.first_merge[left], high = tq_tokenizer.first_merge[left + 1];
+  while (low < high) {
+    uint32_t middle = (low + high) / 2;
+    const struct tq_merge *merge = &tq_tokenizer.merges[middle];
+    if (merge->right == right) return merge;
+    if (merge->right < right) low = middle + 1;
+    else high = middle;
+  }
+  return NULL;
+}
+
+static uint32_t rank_at(const struct word *word, uint32_t symbol) {
+  const struct tq_merge *merge = merge_at(word, symbol);
+  return merge ? merge->rank : NONE;
+}
+
+static void play(const struct word *word, uint32_t node) {
+  uint32_t a = word->winners[2 * node], b = word->winners[2 * node + 1];
+  bool a_wins = word->ranks[a] != word->ranks[b] ? word->ranks[a] < word->ranks[b] : a < b;
+  word->winners[node] = a_wins ? a : b;
+}
+
+static void set_rank(const struct word *word, uint32_t symbol, uint32_t rank) {
+  word->ranks[symbol] = rank;
+  for (uint32_t node = (word->count + symbol) / 2; node; node /= 2) play(word, node);
+}
+
+static void join(const struct word *word, uint32_t symbol) {
+  uint32_t gone = word->next[symbol], after = word->next[gone], before = word->previous[symbol];
+  word->ids[symbol] = merge_at(word, symbol)->id;
+  word->next[symbol] = after;
+  if (after != NONE) word->previous[after] = symbol;
+  set_rank(word, gone, NONE);
+  set_rank(word, symbol, rank_at(word, symbol));
+  if (before != NONE) set_rank(word, before, rank_at(word, before));
+}
+
+size_t tq_merge_word(struct tq_text text, uint32_t *work) {
+  uint32_t n = 0;
+  for (size_t i = 0; i < text.size; i++) {
+    uint32_t id = tq_tokenizer.byte_ids[text.bytes[i]];
+    if (id != TQ_NO_TOKEN) work[n++] = id;
+  }
+  if (n <= 1) return n;
+
+  const struct word word = {n, work, work + n, work + 2 * n, work + 3 * n, work + 4 * n};
+  for (uint32_t symbol = 0; symbol < n; symbol++) {
+    word.next[symbol] = symbol + 1 < n ? symbol + 1 : NONE;
+    word.previous[symbol] = symbol ? symbol - 1 : NONE;
+    word.ranks[symbol] = rank_at(&word, symbol);
+    word.winners[n + symbol] = symbol;
+  }
+  for (uint32_t node = n - 1; node; node--) play(&word, node);
+  while (word.ranks[word.winners[1]] != NONE) join(&word, word.winners[1]);
+
+  size_t count = 0;
+  for (uint32_t symbol = 0; symbol != NONE; symbol = word.next[symbol]) work[count++] = work[symbol];
+  return count;
+}

@@ -1,0 +1,60 @@
+/* A byte-level BPE tokenizer, with no heap. `tvm-qwen export` writes its tables. */
+#ifndef TQ_TOKENIZER_H
+#define TQ_TOKENIZER_H
+
+#include "tq_text.h"
+
+#define TQ_NO_TOKEN UINT32_MAX
+#define TQ_NO_ROOM SIZE_MAX
+
+/* Words of work that are enough for any text of this size. Most texts need far fewer. */
+#define TQ_ENCODE_WORDS(bytes) (24 * (bytes) + 8)
+
+/* Writes the text's ids, with no BOS or the like, and returns how many there are; those past
+ * `capacity` are only counted. Invalid UTF-8 reads as U+FFFD. Returns TQ_NO_ROOM if `work` is
+ * too small. */
+size_t tq_encode(struct tq_text text, uint32_t *ids, size_t capacity, uint32_t *work, size_t words);
+
+/* A token's bytes, which may be parts of characters: see tq_utf8_push. An unknown id has none. */
+struct tq_text tq_spelling(uint32_t id);
+
+/* A special token is no part of a decoded text. */
+bool tq_is_special(uint32_t id);
+
+/* The rest is for the tokenizer's own files. */
+
+enum tq_pattern { TQ_PATTERN_GPT2, TQ_PATTERN_QWEN };
+
+struct tq_added_token {
+  struct tq_text text;
+  uint32_t id;
+  bool is_special;
+  bool is_normalized; /* it is looked for after normalizing, and not before */
+};
+
+struct tq_merge {
+  uint32_t right, rank, id;
+};
+
+struct tq_tokenizer {
+  bool normalizes, splits_digits, splits_special_tokens;
+  enum tq_pattern pattern;
+  const struct tq_added_token *added; /* the longest first */
+  size_t added_count;
+  uint32_t id_count;
+  const uint32_t *byte_ids;       /* [256]: TQ_NO_TOKEN for a byte that is dropped */
+  const uint32_t *first_merge;    /* [id_count + 1]: where the merges with this left token start */
+  const struct tq_merge *merges;  /* by left token, then by right */
+  const uint32_t *first_byte;     /* [id_count + 1]: where its spelling starts */
+  const uint8_t *spellings;
+};
+extern const struct tq_tokenizer tq_tokenizer;
+
+/* The size of the word that starts a text, which is valid UTF-8 and not empty. */
+size_t tq_word_size(struct tq_text text, enum tq_pattern pattern);
+
+/* Merges a word's bytes, and returns the number of ids, which are left at the start of `work`. */
+#define TQ_MERGE_WORDS(bytes) (6 * (bytes))
+size_t tq_merge_word(struct tq_text word, uint32_t *work);
+
+#endif
