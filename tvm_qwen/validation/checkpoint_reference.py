@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from tvm_qwen.compiler.frontend.checkpoint.shards import EMBEDDING, HEAD
 from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
@@ -46,14 +45,7 @@ class CheckpointReference:
 
     @property
     def uses(self) -> dict[str, WeightUse]:
-        return {
-            key: WeightUse(
-                weight.quantized.grid if weight.quantized else None,
-                is_vocabulary=key in (EMBEDDING, HEAD),
-                is_multiplied=key != EMBEDDING or self._checkpoint.config.tied,
-            )
-            for key, weight in self._checkpoint.weights.items()
-        }
+        return {key: self._checkpoint.use(key) for key in self._checkpoint.weights}
 
     def variant(self, rounding: Rounding, routes: Routes) -> Self:
         other = copy.copy(self)

@@ -1,6 +1,7 @@
 """Any MODEL as Relax entries, with what its package must carry besides."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from tvm_qwen.compiler.frontend.source import is_checkpoint
 from tvm_qwen.compiler.ir.function import Function
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
+from tvm_qwen.schedules.modes import keeping_format
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
@@ -64,6 +66,7 @@ def import_model(path: Path, options: CompileOptions, progress: Progress = SILEN
             "--max-length and --max-batch set its sizes"
         )
     checkpoint = open_checkpoint(path, progress)
+    _note_conversions(checkpoint, options.numerics, progress)
     return _language_model(checkpoint, checkpoint.text_files(progress), options)
 
 
@@ -92,6 +95,20 @@ def open_checkpoint(path: Path, progress: Progress = SILENT) -> Checkpoint:
     from tvm_qwen.compiler.frontend.gguf.checkpoint import GgufCheckpoint
 
     return GgufCheckpoint.open(path, progress)
+
+
+def _note_conversions(checkpoint: Checkpoint, numerics: str, progress: Progress) -> None:
+    converted = Counter(
+        kind
+        for key, kind in checkpoint.quantized_types.items()
+        if not keeping_format(numerics, checkpoint.use(key))
+    )
+    if converted:
+        kinds = ", ".join(f"{count} of {kind}" for kind, count in converted.most_common())
+        progress.note(
+            f"Tensors of {checkpoint.path} that are dequantised, and converted for "
+            f"--numerics {numerics}: {kinds}."
+        )
 
 
 def _capacity(options: CompileOptions, max_positions: int) -> Capacity:

@@ -27,6 +27,7 @@ from tvm_qwen.compiler.frontend.checkpoint.shards import (
 from tvm_qwen.compiler.frontend.checkpoint.text_files import TEXT_FILES, read_text_files
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.reference.config import ModelConfig
+from tvm_qwen.schedules.modes import WeightUse
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
@@ -43,6 +44,8 @@ class Checkpoint:
     generation_defaults: GenerationDefaults
     weights: Mapping[str, Weight] = field(repr=False)
     """By the keys of `config.weight_shapes()`."""
+    quantized_types: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
+    """For the weights that are not stored as floats: the file's name for their type."""
 
     @classmethod
     def open(cls, folder: Path, progress: Progress = SILENT) -> Self:
@@ -69,6 +72,14 @@ class Checkpoint:
 
     def load(self, key: str) -> Array:
         return self.weights[key].load()
+
+    def use(self, key: str) -> WeightUse:
+        given = self.weights[key].quantized
+        return WeightUse(
+            given.grid if given else None,
+            is_vocabulary=key in (EMBEDDING, HEAD),
+            is_multiplied=key != EMBEDDING or self.config.tied,
+        )
 
     def text_files(self, progress: Progress = SILENT) -> dict[str, bytes]:
         """The tokenizer's and chat template's files for a package, checked, as plain UTF-8."""

@@ -32,7 +32,7 @@ class TensorMatcher:
         elif tensor.dtype not in self.types:
             self.mistyped.append(f"{key!r} is {tensor.dtype}")
         self.claimed.add(key)
-        return lambda: _load_finite(self.stored[key])
+        return lambda: finite(self.stored[key].read(), self.stored[key])
 
     def check(self, heading: str) -> None:
         faults = {
@@ -54,8 +54,9 @@ def _first_few(items: list[str]) -> str:
     return "; ".join(items if len(items) <= 5 else [*items[:4], f"and {len(items) - 4} more"])
 
 
-def _load_finite(tensor: Tensor) -> Array:
-    values = tensor.read().astype(np.float32, copy=False)
+def finite(values: Array, tensor: Tensor) -> Array:
+    """What was read of `tensor`, in float32, if it is all finite."""
+    values = values.astype(np.float32, copy=False)
     if not (np.isfinite(values.min()) and np.isfinite(values.max())):
         first = np.unravel_index(np.isfinite(values).argmin(), values.shape)
         raise InputError(

@@ -13,8 +13,10 @@ from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.fields import Fields
 from tvm_qwen.compiler.frontend.checkpoint.generation_defaults import GenerationDefaults
 from tvm_qwen.compiler.frontend.checkpoint.matcher import TensorMatcher
+from tvm_qwen.compiler.frontend.checkpoint.shards import FLOAT_TYPES
 from tvm_qwen.compiler.frontend.gguf.config import ROPE_DIVISORS, read_config
 from tvm_qwen.compiler.frontend.gguf.files import GgufFiles, GgufTensor
+from tvm_qwen.compiler.frontend.gguf.quantized import quantized
 from tvm_qwen.compiler.frontend.gguf.tokenizer import Vocabulary
 from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.generation.sampling import note_not_applied
@@ -33,18 +35,31 @@ class GgufCheckpoint(Checkpoint):
     def open(cls, path: Path, progress: Progress = SILENT) -> Self:
         files = GgufFiles.open(path)
         config = read_config(files, progress)
-        weights = _match_weights(path, config, files.tensors)
+        names = _tensor_names(config)
+        weights = _match_weights(path, config, names, files.tensors)
+        types = {key: files.tensors[name].dtype for key, name in names.items()}
+        types = {key: kind for key, kind in types.items() if kind not in FLOAT_TYPES}
         vocabulary = Vocabulary.read(files.metadata, config.vocab_size)
         end_ids = [id_ for id_ in vocabulary.end_ids if 0 <= id_ < config.vocab_size]
         defaults = _generation_defaults(files.metadata.below("general.sampling"), end_ids, progress)
-        return cls(path, config, defaults, weights, vocabulary)
+        return cls(path, config, defaults, weights, vocabulary, quantized_types=types)
 
     def text_files(self, progress: Progress = SILENT) -> dict[str, bytes]:
         return self.vocabulary.text_files(progress)
 
 
+def _tensor_names(config: ModelConfig) -> dict[str, str]:
+    """By transformers' keys. Between them, these two architectures have every tensor of ours."""
+    architectures = gguf.MODEL_ARCH.QWEN3, gguf.MODEL_ARCH.QWEN3MOE
+    maps = [gguf.get_tensor_name_map(each, len(config.layers)) for each in architectures]
+    return {
+        key: next(filter(None, (each.get_name(key, (".weight", ".bias")) for each in maps)))
+        for key in config.weight_shapes()
+    }
+
+
 def _match_weights(
-    path: Path, config: ModelConfig, stored: Mapping[str, GgufTensor]
+    path: Path, config: ModelConfig, names: Mapping[str, str], stored: Mapping[str, GgufTensor]
 ) -> dict[str, Weight]:
     tensors = {name: tensor for name, tensor in stored.items() if name != ROPE_DIVISORS}
     if config.model_type == "llama":  # whose RoPE pairs neighbours there, and not halves
@@ -52,14 +67,13 @@ def _match_weights(
             if ".attn_q." in name or ".attn_k." in name:
                 tensors[name] = replace(tensor, interleaved_head=config.head_dim)
     matcher = TensorMatcher(tensors, _readable_types())
-    architectures = gguf.MODEL_ARCH.QWEN3, gguf.MODEL_ARCH.QWEN3MOE
-    maps = [gguf.get_tensor_name_map(each, len(config.layers)) for each in architectures]
-    weights = {}
-    for key, shape in config.weight_shapes().items():
-        name = next(filter(None, (each.get_name(key, (".weight", ".bias")) for each in maps)))
-        weights[key] = Weight(key, shape, "float32", matcher.claim(name, shape))
+    shapes = config.weight_shapes()
+    loads = {key: matcher.claim(names[key], shape) for key, shape in shapes.items()}
     matcher.check(f"The tensors in {path} do not fit its metadata")
-    return weights
+    return {
+        key: Weight(key, shape, "float32", loads[key], quantized=quantized(tensors[names[key]]))
+        for key, shape in shapes.items()
+    }
 
 
 def _readable_types() -> list[str]:

@@ -35,9 +35,8 @@ _HONOURED = {
     "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate",
     "vocab_size",
 }  # fmt: skip
-_OF_EXPERTS = {
-    "expert_count", "expert_feed_forward_length", "expert_used_count", "expert_weights_norm",
-}  # fmt: skip
+# These do nothing without an `expert_count`.
+_OF_EXPERTS = {"expert_feed_forward_length", "expert_used_count", "expert_weights_norm"}
 # Shared experts are refused by their tensors, and these models have no LayerNorm.
 _IDLE = {
     "attention.layer_norm_epsilon", "expert_shared_feed_forward_length", "rope.scaling.finetuned",
@@ -112,7 +111,7 @@ def read_config(files: GgufFiles, progress: Progress) -> ModelConfig:
 
 
 def _refuse_unsupported(fields: Fields, family: str) -> None:
-    known = _HONOURED | _IDLE | (_OF_EXPERTS if family == "qwen3_moe" else set())
+    known = _HONOURED | _IDLE | _OF_EXPERTS | ({"expert_count"} if family == "qwen3_moe" else set())
     for name, value in fields.values.items():
         if name not in known and value not in _NEUTRAL.get(name, (0,)):
             raise fields.error(

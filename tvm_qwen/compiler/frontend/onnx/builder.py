@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tvm_qwen.compiler.ir.operator import Operator
 from tvm_qwen.compiler.ir.ops.elementwise import AND, LESS, WHERE
 from tvm_qwen.compiler.ir.ops.indexing import CheckIndex, Concat
 from tvm_qwen.compiler.ir.ops.views import Slice
-from tvm_qwen.compiler.ir.weight import Weight
+from tvm_qwen.compiler.ir.weight import Quantized, Weight
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 
@@ -107,6 +108,10 @@ class Builder(Graph):
         dtype = next(dtype_of(x) for x in reversed(operands) if not isinstance(x, int | float))
         lifted = (self.constant(x, dtype) if isinstance(x, int | float) else x for x in operands)
         return self.apply(operator, *lifted)
+
+    def stored_as(self, x: Var, quantized: Quantized) -> None:
+        """Records the integers and scales that the constant x is the product of."""
+        self._weights[x] = replace(self._weights[x], quantized=quantized)
 
     def known(self, x: Var) -> Array:
         """The value of a short operand that must be a constant."""

@@ -1,6 +1,7 @@
-"""From codes to floats and back. Constant codes are expanded when the bundle is written."""
+"""From codes to floats and back. Constant codes are expanded only if their format needs it."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto
@@ -16,6 +17,9 @@ from tvm_qwen.compiler.ir.ops import elementwise as e
 from tvm_qwen.compiler.ir.ops.functions import ROUND
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.reductions import Reduce
+from tvm_qwen.compiler.ir.shapes import Shape
+from tvm_qwen.compiler.ir.weight import Quantized
+from tvm_qwen.system.arrays import Array
 
 
 def _unpack(g: Builder, packed: Var, bits: int) -> Var:
@@ -65,8 +69,45 @@ def to_codes(g: Builder, steps: Var, zeros: Var, dtype: str, bits: int | None = 
     return g.cast(g.map(e.ADD, above, low), dtype)
 
 
-def _expand_packed(g: Builder, packed: Var, scales: Var, zeros: Var, bits: int, block: int) -> Var:
-    """Rows of packed codes. Without zero points, zero is the middle code."""
+def _expand_rows(g: Builder, codes: Var, scales: Var, zeros: Var, bits: int, block: int) -> Var:
+    """Codes in blocks along the last axis. A constant matrix stays known by them too."""
+    rows = _expand(g, codes, scales, zeros, -1, block)
+    if not g.is_constant(rows) or rank_of(rows) != 2:
+        return rows
+    count, depth = shape_of(rows)
+    if shape_of(scales) != (count, -(-depth // block)):
+        return rows
+    middle = 1 << (bits - 1) if dtype_of(codes) == "uint8" else 0
+
+    def signed(x: Var, shape: Shape) -> Callable[[], Array]:
+        load = g.weight_of(x).load
+        return lambda: np.broadcast_to((load().astype(np.int16) - middle).astype(np.int8), shape)
+
+    zeros = g.constant(0, "int8") if zeros is None else zeros
+    points = np.unique(g.value(zeros))
+    if not np.isin(points - np.float32(middle), range(-(1 << bits - 1), 1 << bits - 1)).all():
+        return rows  # zero points that are floats may lie between codes
+    given = Quantized(
+        max(bits, 4),
+        block,
+        signed(codes, (count, depth)),
+        g.weight_of(g.cast(scales, "float32")).load,
+        signed(zeros, shape_of(scales)) if (points != middle).any() else None,
+    )
+    g.stored_as(rows, given)
+    return rows
+
+
+def _expand_packed(
+    g: Builder,
+    packed: Var,
+    scales: Var,
+    zeros: Var,
+    bits: int,
+    block: int,
+    depth: int | None = None,
+) -> Var:
+    """Rows of packed codes, cut to `depth`. Without zero points, zero is the middle code."""
     outer = shape_of(packed)[:-1]
     scales = g.reshape(scales, [*outer, -1])
     if zeros is None:
@@ -75,7 +116,8 @@ def _expand_packed(g: Builder, packed: Var, scales: Var, zeros: Var, bits: int, 
         zeros = g.reshape(zeros, [*outer, -1])
         if dtype_of(zeros) == "uint8":
             zeros = g.slice(_unpack(g, zeros, bits), -1, 0, shape_of(scales)[-1])
-    return _expand(g, _unpack(g, packed, bits), scales, zeros, len(outer), block)
+    codes = g.slice(_unpack(g, packed, bits), -1, 0, depth)
+    return _expand_rows(g, codes, scales, zeros, bits, block)
 
 
 @converts("MatMulNBits", domain=MICROSOFT, idle={"weight_prepacked": [0]})
@@ -96,8 +138,8 @@ def matmul_n_bits(
 ) -> Var:
     if groups is not None:
         raise UnsupportedError("its operand g_idx is not supported")
-    rows = _expand_packed(g, g.reshape(packed, [N, -1]), scales, zeros, bits, block_size)
-    product = matmul(g, x, g.transpose(g.slice(rows, 1, 0, K)))
+    rows = _expand_packed(g, g.reshape(packed, [N, -1]), scales, zeros, bits, block_size, K)
+    product = matmul(g, x, g.transpose(rows))
     return product if bias is None else g.apply(e.ADD, product, bias)
 
 
@@ -115,9 +157,12 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Var:
     axis = from_start(quantize_axis, rank_of(data))
-    if data in g.nibbles:
+    is_last = axis == rank_of(data) - 1
+    if data in g.nibbles and is_last:
+        table = _expand_rows(g, data, scales, zeros, 4, block_size)
+    elif data in g.nibbles:
         table = _expand(g, data, scales, zeros, axis, block_size)
-    elif axis == rank_of(data) - 1:
+    elif is_last:
         table = _expand_packed(g, data, scales, zeros, bits, block_size)
     else:
         raise ValueError("packed data must be quantised along its last axis")
