@@ -7,13 +7,17 @@ is tens of times slower. Loads are fast only as bytes, and the more at once the 
 So a pass's LMUL counts single registers here. Wider tiles than these take are left to rvv.py.
 """
 
+from abc import abstractmethod
 from dataclasses import replace
 
 from tvm_qwen.schedules.formats.fixed import FIXED
+from tvm_qwen.schedules.formats.grouped import FORMATS as GROUPED
+from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.schedules.formats.int8 import BIAS, GROUP, INT8, WEIGHT_LINES
 from tvm_qwen.schedules.tiles.routine import LINES, SUMS, WORD
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BITS, Family, Pass
+from tvm_qwen.schedules.tiles.vector_groups import Groups, signed
 
 # The longest register that QEMU has, and the longest that it expands in line.
 _VLEN = 1024
@@ -39,18 +43,17 @@ def _accumulate(p: Pass, total: int, factor: int, scalar: str) -> None:
     )
 
 
-class _Int8(_WholeRegisters):
-    """With w a column's word and logical shifts, its four products sum, modulo 2^32, to
-
-        a0·w + (a1 - 256·a0)(w >> 8) + (a2 - 256·a1)(w >> 16) + (a3 - 256·a2)(w >> 24)
-
-    so no byte is masked. A group's sum fits 32 bits once the bias is off. Read as lanes of 64 bits
-    it then gives the even and the odd columns, which are scaled and summed apart, on the stack.
+class _Scaled(_WholeRegisters):
+    """A group's sum fits 32 bits. Read as lanes of 64 bits it then gives the even and the odd
+    columns, which are scaled and summed apart, on the stack.
     """
 
-    format = INT8
     lmuls = (1, 2, 4)
     overhead = 1.0
+
+    @abstractmethod
+    def _sum_groups(self, p: Pass) -> None:
+        """Calls `_add_scaled` for each, with its scales in the registers of `_first_shifted`."""
 
     def most_rows(self, lmul: int) -> int:
         return self._first_shifted(lmul) // lmul
@@ -66,17 +69,69 @@ class _Int8(_WholeRegisters):
         p.emit(*(f"vmv.v.i v{n}, 0" for n in range(_FIRST_LOADED, REGISTERS)))
         for block in blocks:
             p.emit(f"vs{_LOADED}r.v v{_FIRST_LOADED}, {self._block_address(p, block)}")
-        p.emit(f"mv {p.left}, {LINES}")
-        with p.repeat(p.left, GROUP // INT8.lhs_cell):
-            self._sum_group(p)
-            _configure(p, 64)
-            self._add_scaled(p)
-            _configure(p, 32)
+        self._sum_groups(p)
         self._interleave(p)
         p.routine.advance("sp", len(blocks) * _LOADED * _BYTES)
 
     def _block_address(self, p: Pass, block: int) -> str:
         return p.routine.address("sp", block * _LOADED * _BYTES)
+
+    def _add_scaled(self, p: Pass) -> None:
+        half, even = p.routine.t1, self._first_shifted(p.lmul)
+        odd, dots = even + p.lmul, range(len(p.rows) * p.lmul)
+        _configure(p, 64)
+        p.emit(f"li {half}, 32")
+        for n in range(p.lmul):
+            p.emit(f"vsra.vx v{odd + n}, v{even + n}, {half}")
+            p.emit(f"vsll.vx v{even + n}, v{even + n}, {half}")
+            p.emit(f"vsra.vx v{even + n}, v{even + n}, {half}")
+        for block, first in enumerate(dots[:: _LOADED // 2]):
+            home = self._block_address(p, block)
+            p.emit(f"vl{_LOADED}re8.v v{_FIRST_LOADED}, {home}")
+            for total, n in zip(range(_FIRST_LOADED, REGISTERS, 2), dots[first:], strict=False):
+                p.emit(f"vsll.vx {_TEMPORARY}, v{n}, {half}")
+                for sums, lanes, scales in ((total, _TEMPORARY, even), (total + 1, f"v{n}", odd)):
+                    p.emit(
+                        f"vsra.vx {lanes}, {lanes}, {half}",
+                        f"vmul.vv {lanes}, {lanes}, v{scales + n % p.lmul}",
+                        f"vadd.vv v{sums}, v{sums}, {lanes}",
+                    )
+            p.emit(f"vs{_LOADED}r.v v{_FIRST_LOADED}, {home}")
+        _configure(p, 32)
+
+    def _interleave(self, p: Pass) -> None:
+        """Adds the stack's sums to the tile's, whose rows follow one another."""
+        source, target, part, total = p.temporaries
+        p.emit(f"mv {source}, sp", f"li {p.count}, {len(p.rows) * p.lmul}")
+        p.routine.point(target, SUMS, p.sums_offset(0))
+        with p.repeat(p.count):
+            for column in range(p.lanes):
+                pair, parity = divmod(column, 2)
+                home = f"{column * WORD}({target})"
+                p.emit(f"ld {part}, {parity * _BYTES + pair * WORD}({source})")
+                p.emit(
+                    f"ld {total}, {home}", f"add {total}, {total}, {part}", f"sd {total}, {home}"
+                )
+            p.routine.advance(source, 2 * _BYTES)
+            p.routine.advance(target, 2 * _BYTES)
+
+
+class _Int8(_Scaled):
+    """With w a column's word and logical shifts, its four products sum, modulo 2^32, to
+
+        a0·w + (a1 - 256·a0)(w >> 8) + (a2 - 256·a1)(w >> 16) + (a3 - 256·a2)(w >> 24)
+
+    so no byte is masked.
+    """
+
+    format = INT8
+
+    def _sum_groups(self, p: Pass) -> None:
+        p.emit(f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, GROUP // INT8.lhs_cell):
+            self._sum_group(p)
+            p.emit(f"vl{p.lmul}re8.v v{self._first_shifted(p.lmul)}, ({p.rhs})", p.next_line())
+            self._add_scaled(p)
 
     def _sum_group(self, p: Pass) -> None:
         """A row's dot products go to its registers, and its activations' sum to its scalar."""
@@ -115,42 +170,52 @@ class _Int8(_WholeRegisters):
                         p.emit(f"vsrl.vi v{factor}, v{word}, {8 * k}")
                     _accumulate(p, row * p.lmul + n, factor, a[k])
 
-    def _add_scaled(self, p: Pass) -> None:
-        half, even = p.routine.t1, self._first_shifted(p.lmul)
-        odd, dots = even + p.lmul, range(len(p.rows) * p.lmul)
-        p.emit(f"vl{p.lmul}re8.v v{even}, ({p.rhs})", p.next_line(), f"li {half}, 32")
-        for n in range(p.lmul):
-            p.emit(f"vsrl.vx v{odd + n}, v{even + n}, {half}")
-            p.emit(f"vsll.vx v{even + n}, v{even + n}, {half}")
-            p.emit(f"vsrl.vx v{even + n}, v{even + n}, {half}")
-        for block, first in enumerate(dots[:: _LOADED // 2]):
-            home = self._block_address(p, block)
-            p.emit(f"vl{_LOADED}re8.v v{_FIRST_LOADED}, {home}")
-            for total, n in zip(range(_FIRST_LOADED, REGISTERS, 2), dots[first:], strict=False):
-                p.emit(f"vsll.vx {_TEMPORARY}, v{n}, {half}")
-                for sums, lanes, scales in ((total, _TEMPORARY, even), (total + 1, f"v{n}", odd)):
-                    p.emit(
-                        f"vsra.vx {lanes}, {lanes}, {half}",
-                        f"vmul.vv {lanes}, {lanes}, v{scales + n % p.lmul}",
-                        f"vadd.vv v{sums}, v{sums}, {lanes}",
-                    )
-            p.emit(f"vs{_LOADED}r.v v{_FIRST_LOADED}, {home}")
 
-    def _interleave(self, p: Pass) -> None:
-        """Adds the stack's sums to the tile's, whose rows follow one another."""
-        source, target, part, total = p.temporaries
-        p.emit(f"mv {source}, sp", f"li {p.count}, {len(p.rows) * p.lmul}")
-        p.routine.point(target, SUMS, p.sums_offset(0))
-        with p.repeat(p.count):
-            for column in range(p.lanes):
-                pair, parity = divmod(column, 2)
-                home = f"{column * WORD}({target})"
-                p.emit(f"ld {part}, {parity * _BYTES + pair * WORD}({source})")
-                p.emit(
-                    f"ld {total}, {home}", f"add {total}, {total}, {part}", f"sd {total}, {home}"
-                )
-            p.routine.advance(source, 2 * _BYTES)
-            p.routine.advance(target, 2 * _BYTES)
+class _Grouped(_Scaled):
+    format: Grouped
+
+    def __init__(self, format: Grouped) -> None:
+        self.format = format
+
+    def _sum_groups(self, p: Pass) -> None:
+        groups, strip = Groups(self.format, p), range(p.lmul)
+        scales = self._first_shifted(p.lmul)
+        zeros = scales + p.lmul
+        with groups.each():
+            p.emit(*(f"vmv.v.i v{n}, 0" for n in range(len(p.rows) * p.lmul)))
+            if self.format.field.zero_bits:
+                p.emit(f"vl{p.lmul}re8.v v{zeros}, ({groups.line})")
+                for n in strip:
+                    groups.zeros(f"v{zeros + n}")
+            p.emit(f"li {p.count}, {self.format.weight_lines}")
+            # A round ends where a line of activations does.
+            lines = self.format.bits // 4
+            with p.repeat(p.count, lines):
+                self._multiply(p, groups, lines, scales, zeros)
+            for row in range(len(p.rows)):
+                scale, dots = groups.load_row_scale(row), (row * p.lmul + n for n in strip)
+                p.emit(*(f"vmul.vx v{n}, v{n}, {scale}" for n in dots))
+            p.emit(f"vl{p.lmul}re8.v v{_FIRST_LOADED}, ({groups.line})")
+            for n in strip:
+                groups.scales(f"v{scales + n}", f"v{_FIRST_LOADED + n}")
+            self._add_scaled(p)
+
+    def _multiply(self, p: Pass, groups: Groups, lines: int, weights: int, zeros: int) -> None:
+        bits = self.format.bits
+        elements = lines * WORD_BITS // bits
+        for k in range(elements):
+            if (offset := k * bits % WORD_BITS) == 0:
+                p.emit(f"vl{p.lmul}re8.v v{_FIRST_LOADED}, ({p.rhs})", p.next_line())
+            for row, scalar in enumerate(p.scalars):
+                load, place = groups.activation(row, k)
+                p.emit(f"{load} {scalar}, {place}({p.lhs})")
+            for n in range(p.lmul):
+                p.emit(*signed(f"v{weights}", f"v{_FIRST_LOADED + n}", offset, bits))
+                if self.format.field.zero_bits:
+                    p.emit(f"vsub.vv v{weights}, v{weights}, v{zeros + n}")
+                for row, scalar in enumerate(p.scalars):
+                    _accumulate(p, row * p.lmul + n, weights, scalar)
+        p.routine.advance(p.lhs, groups.activation(0, elements)[1])
 
 
 class _Fixed(_WholeRegisters):
@@ -186,4 +251,5 @@ class _Fixed(_WholeRegisters):
             p.emit(f"vs2r.v v{2 * row}, {p.sums_address(row)}")
 
 
-TILES = [replace(family().tile(_VLEN), for_emulator=True) for family in (_Int8, _Fixed)]
+_FAMILIES = (_Int8(), _Fixed(), *map(_Grouped, GROUPED))
+TILES = [replace(family.tile(_VLEN), for_emulator=True) for family in _FAMILIES]

@@ -9,6 +9,7 @@ from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.schedules.formats.int8 import BIAS, GROUP, INT8, WEIGHT_LINES
 from tvm_qwen.schedules.tiles.routine import LINES
 from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BITS, WORD_BYTES, Family, Pass
+from tvm_qwen.schedules.tiles.vector_groups import Groups, signed
 from tvm_qwen.target.board import VLENS
 
 # Elements of K in one round of the innermost loop.
@@ -198,13 +199,6 @@ class _Scaled(_OuterProducts):
             p.configure(len(p.columns), p.lmul)
 
 
-def _signed(to: str, words: str, offset: int, bits: int) -> list[str]:
-    """Takes a field out of each word."""
-    if up := WORD_BITS - bits - offset:
-        return [f"vsll.vi {to}, {words}, {up}", f"vsra.vi {to}, {to}, {WORD_BITS - bits}"]
-    return [f"vsra.vi {to}, {words}, {offset}"]
-
-
 class _Int8(_Scaled):
     format = INT8
     overhead = 2.25
@@ -214,7 +208,7 @@ class _Int8(_Scaled):
         # Flipping a biased byte's top bit leaves the weight in two's complement.
         load = [f"vle32.v {words}, ({p.rhs})", p.next_line()]
         load.append(f"vxor.vx {words}, {words}, {p.routine.t1}")
-        first, *others = (_signed(weights, words, at, 8) for at in range(0, WORD_BITS, 8))
+        first, *others = (signed(weights, words, at, 8) for at in range(0, WORD_BITS, 8))
         return [load + first, *others]
 
     def load_scales(self, p: Pass, first: int, scales: str, spare: str) -> None:
@@ -230,8 +224,6 @@ class _Int8(_Scaled):
 
 
 class _Grouped(_Scaled):
-    """Two temporaries hold the run's line of scales, and the bit at which the group's begin."""
-
     format: Grouped
 
     def __init__(self, format: Grouped) -> None:
@@ -240,48 +232,30 @@ class _Grouped(_Scaled):
         self.overhead = self.busy + 0.25
 
     def scalar(self, p: Pass, row: int, k: int) -> tuple[str, int]:
-        word, byte = divmod(k * self.format.slot_bits // 8, WORD_BYTES)
-        return "lb" if self.format.slot_bits == 8 else "lh", p.lhs_offset(row, word) + byte
+        return Groups(self.format, p).activation(row, k)
 
     def unpack(self, p: Pass) -> list[list[str]]:
         words, weights, bits = _last(p, 1), _last(p, 2), self.format.bits
         less = [f"vsub.vv {weights}, {weights}, {_last(p, 3)}"] * bool(self.format.field.zero_bits)
-        first, *others = (_signed(weights, words, at, bits) + less for at in range(0, 32, bits))
+        first, *others = (signed(weights, words, n, bits) + less for n in range(0, WORD_BITS, bits))
         return [[f"vle32.v {words}, ({p.rhs})", p.next_line(), *first], *others]
 
     def load_scales(self, p: Pass, first: int, scales: str, spare: str) -> None:
-        field = self.format.field
-        self._load_fields(p, first, spare)
-        p.emit(*_signed(scales, spare, 0, field.mantissa_bits))
-        if field.exponent_bits:
-            p.emit(f"vsrl.vi {spare}, {spare}, {field.mantissa_bits}")
-            p.emit(f"vand.vi {spare}, {spare}, {(1 << field.exponent_bits) - 1}")
-            p.emit(f"vsll.vv {scales}, {scales}, {spare}")
-
-    def _load_fields(self, p: Pass, first: int, to: str) -> None:
-        line, bit, *_ = p.temporaries
-        p.emit(f"vle32.v {to}, {p.routine.address(line, first * WORD_BYTES)}")
-        if self.format.field.per_word > 1:
-            p.emit(f"vsrl.vx {to}, {to}, {bit}")
+        groups = Groups(self.format, p)
+        p.emit(f"vle32.v {spare}, {p.routine.address(groups.line, first * WORD_BYTES)}")
+        groups.scales(scales, spare)
 
     def write(self, p: Pass) -> None:
-        format, field, (line, bit, end, _) = self.format, self.format.field, p.temporaries
+        groups = Groups(self.format, p)
         p.configure(len(p.columns), p.lmul)
-        p.emit(f"li {end}, {field.per_word * field.stride}", f"mv {bit}, {end}")
-        p.emit(f"mv {p.left}, {LINES}")
-        with p.repeat(p.left, format.lhs_lines_per_step):
-            with p.unless(f"bne {bit}, {end}"):
-                p.emit(f"mv {line}, {p.rhs}", p.next_line(), f"li {bit}, 0")
-            if field.zero_bits:
-                self._load_fields(p, 0, zeros := _last(p, 3))
-                p.emit(*_signed(zeros, zeros, field.bits - field.zero_bits, field.zero_bits))
-            self.sum_group(p, format.weight_lines)
-            for row, (dots, scale) in enumerate(zip(self.totals(p), p.scalars, strict=True)):
-                p.emit(f"lw {scale}, {p.lhs_offset(row, 0)}({p.lhs})")
-                p.emit(f"vmul.vx {dots}, {dots}, {scale}")
-            p.routine.advance(p.lhs, p.lhs_offset(0, format.lhs_cell))
+        with groups.each():
+            if self.format.field.zero_bits:
+                p.emit(f"vle32.v {_last(p, 3)}, ({groups.line})")
+                groups.zeros(_last(p, 3))
+            self.sum_group(p, self.format.weight_lines)
+            for row, dots in enumerate(self.totals(p)):
+                p.emit(f"vmul.vx {dots}, {dots}, {groups.load_row_scale(row)}")
             self.add_scaled(p)
-            p.emit(f"addi {bit}, {bit}, {field.stride}")
 
 
 _FAMILIES = (_Fused(), _Sequential(), _Fixed(), _Int8(), *map(_Grouped, GROUPED))

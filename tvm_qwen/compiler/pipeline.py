@@ -186,9 +186,10 @@ def _note_idle_tiles(calls: CallList, context: Context) -> None:
     own = {tile.numerics for tile in context.target.tiles}
     used = {tile.format.name for kernel in calls.kernels for tile in kernel.tiles}
     if own and not own & used:
+        flags = context.numerics.replace("-a8", " --activation-bits 8")
         context.progress.note(
             f"{context.target.board.name}'s own tiles are for {', '.join(sorted(own))}, "
-            f"and no kernel calls them with --numerics {context.numerics}"
+            f"and no kernel calls them with --numerics {flags}"
         )
 
 

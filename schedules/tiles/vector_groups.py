@@ -1,0 +1,64 @@
+"""How any vector tile walks the groups of a grouped format, and takes their fields apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm_qwen.schedules.formats.grouped import Grouped
+from tvm_qwen.schedules.tiles.routine import LINES
+from tvm_qwen.schedules.tiles.vector import WORD_BITS, WORD_BYTES, Pass
+
+
+def signed(to: str, words: str, offset: int, bits: int) -> list[str]:
+    """Takes a field out of each word."""
+    if up := WORD_BITS - bits - offset:
+        return [f"vsll.vi {to}, {words}, {up}", f"vsra.vi {to}, {to}, {WORD_BITS - bits}"]
+    return [f"vsra.vi {to}, {words}, {offset}"]
+
+
+class Groups:
+    """Takes three of a pass's temporaries."""
+
+    def __init__(self, format: Grouped, p: Pass) -> None:
+        self._format, self._field, self._p = format, format.field, p
+        # The run's line of scales, the bit at which the group's begin, and the bit after the last.
+        self.line, self._bit, self._end, _ = p.temporaries
+
+    @contextmanager
+    def each(self) -> Iterator[None]:
+        """Its body starts at a group's weights and activations, and must pass over both."""
+        p, field = self._p, self._field
+        p.emit(f"li {self._end}, {field.per_word * field.stride}", f"mv {self._bit}, {self._end}")
+        p.emit(f"mv {p.left}, {LINES}")
+        with p.repeat(p.left, self._format.lhs_lines_per_step):
+            with p.unless(f"bne {self._bit}, {self._end}"):
+                p.emit(f"mv {self.line}, {p.rhs}", p.next_line(), f"li {self._bit}, 0")
+            yield
+            p.routine.advance(p.lhs, p.lhs_offset(0, self._format.lhs_cell))
+            p.emit(f"addi {self._bit}, {self._bit}, {field.stride}")
+
+    def activation(self, row: int, k: int) -> tuple[str, int]:
+        """What loads one, and its offset."""
+        word, byte = divmod(k * self._format.slot_bits // 8, WORD_BYTES)
+        return "lb" if self._format.slot_bits == 8 else "lh", self._p.lhs_offset(row, word) + byte
+
+    def load_row_scale(self, row: int) -> str:
+        """Once the activations are passed."""
+        p = self._p
+        p.emit(f"lw {p.scalars[row]}, {p.lhs_offset(row, 0)}({p.lhs})")
+        return p.scalars[row]
+
+    def scales(self, to: str, words: str) -> None:
+        """From words of `line`, which are used up."""
+        emit, field = self._p.emit, self._field
+        if field.per_word > 1:
+            emit(f"vsrl.vx {words}, {words}, {self._bit}")
+        emit(*signed(to, words, 0, field.mantissa_bits))
+        if field.exponent_bits:
+            emit(f"vsrl.vi {words}, {words}, {field.mantissa_bits}")
+            emit(f"vand.vi {words}, {words}, {(1 << field.exponent_bits) - 1}")
+            emit(f"vsll.vv {to}, {to}, {words}")
+
+    def zeros(self, words: str) -> None:
+        """From words of `line`, in place. A field with a zero point has a word to itself."""
+        field = self._field
+        self._p.emit(*signed(words, words, field.bits - field.zero_bits, field.zero_bits))
