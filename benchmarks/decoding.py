@@ -10,6 +10,7 @@ from tvm_qwen.generation.engine import Engine
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
+from tvm_qwen.reports.memory import region_sizes
 from tvm_qwen.runner.guest import Guest
 
 _PROMPT = (785, 6722, 315, 9625, 374)
@@ -35,6 +36,18 @@ def int8(h: Harness) -> None:
         h.figure("generate memory", _first_token(package).peak_bytes / GIB, "GiB", at_most=1)
         h.speed("a decoded token", _token_macs(package), _step_seconds(h, package), at_least=25)
         _long_context(h, package, (_PREFILLED,), prefill_target=30)
+
+
+def memory(h: Harness) -> None:
+    """Qwen3-0.6B in the RAM of a small board."""
+    flags = "--numerics", "int4", "--cache-bits", 16, "--max-length", 512, "--memory", "512MiB"
+    with h.compiled(h.models.checkpoint(), *flags) as compiled:
+        package = _open(compiled)
+        for name, size in region_sizes(package.memory_map).items():
+            h.figure(name, size / 2**20, "MiB")
+        # This is what QEMU is given.
+        h.figure("the guest's RAM", package.memory_map.ram.size / 2**20, "MiB", at_most=512)
+        h.speed("a decoded token", _token_macs(package), _step_seconds(h, package))
 
 
 def batch(h: Harness) -> None:

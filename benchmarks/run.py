@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from attention import attention
-from decoding import batch, decode, int8, large
+from decoding import batch, decode, int8, large, memory
 from forward import baseline, forward, fp32, harts, startup
 from harness import Harness
 from modes import modes, modes_timed, modes_untimed
@@ -26,6 +26,7 @@ DEFAULT = (
     baseline,
     decode,
     int8,
+    memory,
     batch,
     large,
     vectors,

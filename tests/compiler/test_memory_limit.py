@@ -106,4 +106,16 @@ def test_a_head_with_room_for_few_rows_gives_the_logits_of_all(language, tmp_pat
     inputs = {"input_ids": np.arange(23)[None]}
     few, all_ = (tvm_qwen.run(each, inputs).outputs["logits"] for each in (package, language))
     assert few.tobytes() == all_.tobytes()
-    assert tvm_qwen.validate(package, reference=CHECKPOINT, per_layer=True).verdict == "PASS"
+
+
+def test_validate_follows_a_16_bit_cache_and_a_short_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "LOGITS_BYTES", 2**13)
+    flags = {"target": "host", "harts": 1, "max_length": 96, "chunk_rows": 16, "max_batch": 2}
+    package = tvm_qwen.compile(CHECKPOINT, tmp_path / "p", cache_bits=16, **flags).package
+    result = tvm_qwen.validate(package, reference=CHECKPOINT, per_layer=True)
+    assert (result.verdict, result.unchecked, result.not_run) == ("PASS", (), ())
+    assert 0 < result.mean_kl < 1e-6
+    # Against a reference with an exact cache, this would be near 2^-16.
+    mixed = [node for node in result.nodes if node.value.endswith(".mixed")]
+    assert mixed
+    assert all(node.error < 2**-19 * node.scale for node in mixed)

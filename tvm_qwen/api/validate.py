@@ -81,7 +81,8 @@ def validate(
     made = [name for name in arrays if name not in given.arrays and arrays[name].size]
     if made and inputs is not None:
         progress.note(f"Not given, and so made up: {', '.join(map(repr, made))}.")
-    tolerance = Tolerance.of(package.options.get("numerics"), atol, rtol, max_kl)
+    numerics, cache_bits = package.options.get("numerics"), package.options.get("cache_bits", 32)
+    tolerance = Tolerance.of(numerics, atol, rtol, max_kl, cache_bits)
     guest = RecordingGuest(package, progress=progress, **boot)
     comparison = Comparison(guest, other, arrays, tolerance, progress, is_text=text is not None)
     result = comparison.result(os.fspath(reference), per_layer=per_layer)

@@ -5,7 +5,7 @@ weight needs to be read for it to hold.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from tvm_qwen.compiler.ir.weight import Weight
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.context import Balancer
 from tvm_qwen.schedules.formats import FORMATS
-from tvm_qwen.schedules.formats.format import QuantizedFormat
 from tvm_qwen.schedules.modes import numerics_names
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
@@ -64,10 +63,15 @@ def advice(
     return "no --numerics makes it fit at these input shapes"
 
 
-def _smaller_modes(numerics: str) -> Iterator[str]:
-    names = numerics_names()
-    later = names[names.index(numerics) + 1 :]
-    return (name for name in later if isinstance(FORMATS[name], QuantizedFormat))
+def _smaller_modes(numerics: str) -> list[str]:
+    """The largest first."""
+
+    def words_a_weight(mode: str) -> float:
+        format = FORMATS[mode]
+        return format.rhs_lines_per_step * format.rhs_cell / format.step
+
+    smaller = (mode for mode in numerics_names() if words_a_weight(mode) < words_a_weight(numerics))
+    return sorted(smaller, key=words_a_weight, reverse=True)
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,8 @@ def design(
     """
 
     def plan(model: Model, options: CompileOptions, balancer: Balancer) -> MemoryMap:
-        bare = replace(options, dump_code=())
-        return _design(model, bare, rules, SILENT, chooser, given, balancer).memory_map
+        bare = replace(model, importance={}), replace(options, dump_code=())
+        return _design(*bare, rules, SILENT, chooser, given, balancer).memory_map
 
     try:
         budget.check_early(model, options, plan)

@@ -41,12 +41,13 @@ class NumpyModel:
         rounding: Rounding = unrounded,
         routes: Mapping[str, Array] | None = None,
         observe_input: InputObserver = lambda key, index, rows: None,
+        cache_bits: int = 32,
     ) -> None:
         self._config, self._load = checkpoint.config, checkpoint.load
         self._keys = self._config.weight_shapes().keys()
         self._observe, self._rounding = observe, rounding
         self._observe_input = observe_input
-        self.routes = dict(routes or {})
+        self.routes, self._cache_bits = dict(routes or {}), cache_bits
 
     def forward(self, ids: ArrayLike) -> Array:
         """Float32 logits [n, vocab] of the ids [n] of one sequence."""
@@ -92,6 +93,9 @@ class NumpyModel:
         if config.qk_norm:
             q, k = self._norm(f"{path}.q_norm", q), self._norm(f"{path}.k_norm", k)
         q, k = _rotate(q, *self._cos_sin), _rotate(k, *self._cos_sin)
+        self._output(f"{path}.keys", k)
+        if self._cache_bits == 16:
+            k, v = _in_16_bits(k), _in_16_bits(v)
 
         mask = np.where((self._age >= 0) & (self._age < (window or n)), 0, -np.inf)
         mixed = np.empty_like(q)
@@ -151,6 +155,13 @@ class NumpyModel:
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
     first, second = np.split(x, 2, axis=-1)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _in_16_bits(x: Array) -> Array:
+    """As a cache holds them. It is given float32, whose last bit may decide a rounding."""
+    x = x.astype(np.float32).astype(np.float64)
+    step = np.ldexp(1.0, np.frexp(np.abs(x).max(axis=-1, keepdims=True))[1] - 15)
+    return np.asarray(np.minimum(np.rint(x / step), 2**15 - 1) * step)
 
 
 def _softmax(x: Array) -> Array:

@@ -29,6 +29,7 @@ class CheckpointReference:
         self._checkpoint, self._progress = open_checkpoint(model, progress), progress
         self._rounding: Rounding = unrounded
         self.routes: Routes = {}
+        self._cache_bits = 32
         ours, theirs = LanguageModel.of(package).vocab_size, self._checkpoint.config.vocab_size
         if ours != theirs:
             raise InputError(
@@ -47,9 +48,9 @@ class CheckpointReference:
     def uses(self) -> dict[str, WeightUse]:
         return {key: self._checkpoint.use(key) for key in self._checkpoint.weights}
 
-    def variant(self, rounding: Rounding, routes: Routes) -> Self:
+    def variant(self, rounding: Rounding, routes: Routes, cache_bits: int = 32) -> Self:
         other = copy.copy(self)
-        other._rounding, other.routes = rounding, routes
+        other._rounding, other.routes, other._cache_bits = rounding, routes, cache_bits
         return other
 
     def outputs(self, inputs: Mapping[str, Array]) -> Expected:
@@ -59,7 +60,9 @@ class CheckpointReference:
             if name in layers:
                 self._progress.advance(RUNNING, layers.index(name), len(layers), name)
 
-        model = NumpyModel(self._checkpoint, observe, self._rounding, self.routes)
+        model = NumpyModel(
+            self._checkpoint, observe, self._rounding, self.routes, cache_bits=self._cache_bits
+        )
         hidden, self.routes = _hidden_states(model, inputs), model.routes
         return lambda _, rows: model.logits(hidden[rows])
 
@@ -70,7 +73,9 @@ class CheckpointReference:
             if name in sizes:
                 keep(name, value.astype(np.float32, copy=False))
 
-        model = NumpyModel(self._checkpoint, observe, self._rounding, self.routes)
+        model = NumpyModel(
+            self._checkpoint, observe, self._rounding, self.routes, cache_bits=self._cache_bits
+        )
         model.logits(_hidden_states(model, inputs))
         yield len(sizes)
 

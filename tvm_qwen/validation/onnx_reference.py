@@ -60,7 +60,7 @@ class OnnxReference:
     def uses(self) -> dict[str, WeightUse]:
         return weight_uses([self._imported])
 
-    def variant(self, rounding: Rounding, routes: Routes) -> Computation:
+    def variant(self, rounding: Rounding, routes: Routes, cache_bits: int = 32) -> Computation:
         return GraphReference(self._imported, rounding)
 
     def outputs(self, inputs: Mapping[str, Array]) -> Expected:

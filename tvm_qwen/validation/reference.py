@@ -46,8 +46,8 @@ class Reference(Computation, Protocol):
     def uses(self) -> Mapping[str, WeightUse]:
         """Of the constant matrices, by the names that a `Rounding` is given."""
 
-    def variant(self, rounding: Rounding, routes: Routes) -> Computation:
-        """The same model, with its MatMuls by constants rounded, and held to any `routes`."""
+    def variant(self, rounding: Rounding, routes: Routes, cache_bits: int = 32) -> Computation:
+        """The same model, with its MatMuls by constants and any cache rounded, held to `routes`."""
 
     def index_bound(self, input_name: str) -> int | None:
         """The extent of what an input indexes, if it is used as an index."""

@@ -27,7 +27,7 @@ _DRIFTS = 3
 
 @dataclass(frozen=True)
 class Tolerance:
-    """With quantised weights, `max_kl` takes the place of `atol`, unless that is given too."""
+    """With quantised weights or cache, `max_kl` takes the place of `atol`, unless that is given."""
 
     atol: float | None
     rtol: float
@@ -38,9 +38,14 @@ class Tolerance:
 
     @classmethod
     def of(
-        cls, numerics: object, atol: float | None, rtol: float | None, max_kl: float | None
+        cls,
+        numerics: object,
+        atol: float | None,
+        rtol: float | None,
+        max_kl: float | None,
+        cache_bits: object = 32,
     ) -> Self:
-        if not isinstance(FORMATS.get(str(numerics)), QuantizedFormat):
+        if not isinstance(FORMATS.get(str(numerics)), QuantizedFormat) and cache_bits == 32:
             return cls(DEFAULT_ATOL if atol is None else atol, rtol or 0.0, max_kl, False)
         if atol is None and rtol:
             atol = DEFAULT_ATOL

@@ -107,6 +107,7 @@ class _Decoder:
             return self.apply(path, Rope(), y, *self.cos_sin)
 
         qkv = rotated("q", config.heads), rotated("k", config.kv_heads), heads("v", config.kv_heads)
+        self.graph.label(qkv[1], f"{path}.keys")
         attend = Attention(path, self.capacity.cache_blocks, window or 0)
         mixed = self.graph.label(self.apply(path, attend, *qkv, *self.addressing), f"{path}.mixed")
         mixed = self.graph.reshape(mixed, (ROWS, config.heads * config.head_dim))
