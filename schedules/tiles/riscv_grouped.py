@@ -8,9 +8,14 @@ and the multiplier holds their activations in the opposite order:
 What lies above that top lane is dropped. The lanes below it sum fewer products, so if a group's
 sum fits a lane, they stay under half of the top one's unit, and rounding takes them off.
 Weights are masked with a bias, which the sum starts without.
+
+The sums stay in memory, so that the columns can be a loop. Unrolled, a tile of two rows is so long
+that QEMU takes eight times as long over it.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -23,8 +28,6 @@ from tvm_qwen.schedules.tiles.routine import (
     WORD,
     OutOfRegistersError,
     Routine,
-    load_word,
-    store_word,
 )
 from tvm_qwen.schedules.tiles.tile import TileShape
 
@@ -76,10 +79,16 @@ class _Writer:
         self.picks += [range(k, k + 1) for k in range(covered, self.per_word)]
 
         self.mask, self.flip, self.scales, self.slot, self.fields, self.lane = r.take(6)
-        self.words, self.dots = r.take(max(format.weight_lines, 4)), r.take(tile.rows)
-        self.rows = [self._take_row() for _ in range(tile.rows)]
-        # The others stay in memory.
-        self.sums = r.take(min(tile.rows * tile.columns, r.free), or_float=True)
+        (self.last,) = r.take(1)
+        self.words = r.take(max(format.weight_lines, 4))
+        self.dots = [r.take(tile.rows) for _ in range(2)]
+        self.line, self.group_bytes = tile.panel * 4, format.lhs_lines_per_step * tile.height * WORD
+        # A single row takes a whole run at a time if it can, and so fetches its sums less often.
+        self.totals = [self.slot, *r.take(1)] if tile.rows == 1 else []
+        self.run = [[self._take_row() for _ in range(tile.rows)]]
+        with suppress(OutOfRegistersError):
+            more = format.field.per_word - 1 if self.totals else 0
+            self.run += [[self._take_row()] for _ in range(more)]
 
     def _take_row(self) -> _Row:
         take = partial(self.r.take, or_float=True)
@@ -88,27 +97,54 @@ class _Writer:
         return _Row(multipliers, start, scale, total)
 
     def write(self) -> None:
-        r, format, line = self.r, self.format, self.tile.panel * 4
-        level, field = (1 << format.bits) - 1, format.field
-        homes = [(total, f"{n * WORD}({SUMS})") for n, total in enumerate(self.sums)]
-        r.emit(*(load_word(*home) for home in homes))
+        r, format, field = self.r, self.format, self.format.field
+        level = (1 << format.bits) - 1
+        r.point(self.last, SUMS, self.tile.columns * WORD)
         r.emit(f"li {self.mask}, {self._ones * level:#x}")
         r.emit(f"li {self.flip}, {(2**_BITS - 1) // level << format.bits - 1:#x}")
-        r.emit("1:", f"mv {self.scales}, {RHS}", f"li {self.slot}, 0")
-        r.advance(RHS, line)
-        r.emit("2:")
-        for i, row in enumerate(self.rows):
-            self._read_row(i, row)
-        r.advance(LHS, format.lhs_lines_per_step * self.tile.height * WORD)
-        for pair in range(self.tile.columns // 2):
-            self._read_pair(pair)
-            for half in range(2):
-                self._multiply(self.words[half : format.weight_lines : 2])
-                self._add_scaled(2 * pair + half)
-        r.advance(RHS, format.weight_lines * line)
+        r.emit("1:", f"mv {self.scales}, {RHS}")
+        r.advance(RHS, self.line)
+        if len(self.run) > 1:
+            r.point(r.t1, LHS, len(self.run) * self.group_bytes)
+            r.emit(f"bgtu {r.t1}, {END}, 5f")
+            self._pass(self.run)
+            r.emit(f"bne {LHS}, {END}, 1b", "j 3f", "5:")
+        r.emit(f"li {self.slot}, 0", "2:")
+        self._pass(self.run[:1])
         r.emit(f"beq {LHS}, {END}, 3f", f"addi {self.slot}, {self.slot}, {field.stride}")
         r.emit(f"li {r.t0}, {field.per_word * field.stride}", f"bne {self.slot}, {r.t0}, 2b")
-        r.emit("j 1b", "3:", *(store_word(*home) for home in homes))
+        r.emit("j 1b", "3:")
+
+    def _pass(self, groups: Sequence[list[_Row]]) -> None:
+        """Goes over the columns once, for one group or for a whole run."""
+        r, format, columns, is_run = self.r, self.format, self.tile.columns, len(groups) > 1
+        for rows in groups:
+            for i, row in enumerate(rows):
+                self._read_row(i, row)
+            r.advance(LHS, self.group_bytes)
+        totals = self.totals if is_run else []
+        r.emit("4:", f"ld {self.fields}, 0({self.scales})")
+        r.emit(*(f"ld {total}, {n * WORD}({SUMS})" for n, total in enumerate(totals)))
+        if not is_run:
+            r.emit(f"srl {self.fields}, {self.fields}, {self.slot}")
+        for n, rows in enumerate(groups):
+            self._read_pair(n * format.weight_lines)
+            self._multiply(rows)
+            for column in range(2):
+                self._scale(rows, column, column * 32 + n * format.field.stride)
+                for i, dot in enumerate(self.dots[column]):
+                    if is_run:
+                        r.add_to(totals[column], dot)
+                        continue
+                    home = f"{(i * columns + column) * WORD}({SUMS})"
+                    r.emit(f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {dot}", f"sd {r.t0}, {home}")
+        r.emit(*(f"sd {total}, {n * WORD}({SUMS})" for n, total in enumerate(totals)))
+        for pointer, step in ((RHS, WORD), (self.scales, WORD), (SUMS, 2 * WORD)):
+            r.advance(pointer, step)
+        r.emit(f"bne {SUMS}, {self.last}, 4b")
+        r.advance(RHS, len(groups) * format.weight_lines * self.line - columns * 4)
+        r.advance(self.scales, -columns * 4)
+        r.advance(SUMS, -columns * WORD)
 
     @property
     def _ones(self) -> int:
@@ -119,7 +155,7 @@ class _Writer:
         per_line = _BITS // format.slot_bits
         lines = self.per_word // per_line
         # Sums of the multipliers that meet a weight in every lane, and in only one.
-        full, alone = self.fields, self.dots[0]
+        full, alone = self.fields, self.dots[0][0]
         r.clear([full, alone])
         for part, multipliers in enumerate(row.multipliers):
             for n in range(lines):
@@ -146,45 +182,43 @@ class _Writer:
         r.emit(f"sext.w {full}, {full}")
         r.move(row.scale, full)
 
-    def _read_pair(self, pair: int) -> None:
+    def _read_pair(self, first_line: int) -> None:
         """A load has a word of two columns. Two of them trade halves, to have one column each."""
         r, words = self.r, self.words[: self.format.weight_lines]
         for n, word in enumerate(words):
-            r.load(word, RHS, n * self.tile.panel * 4 + pair * WORD)
-        r.load(self.fields, self.scales, pair * WORD)
-        r.emit(f"srl {self.fields}, {self.fields}, {self.slot}")
+            r.load(word, RHS, (first_line + n) * self.line)
         for a, b in zip(words[::2], words[1::2], strict=True):
             r.emit(f"srli {r.t0}, {a}, 32", f"xor {r.t0}, {r.t0}, {b}", f"slli {r.t0}, {r.t0}, 32")
             r.emit(f"xor {a}, {a}, {r.t0}", f"srli {r.t0}, {r.t0}, 32", f"xor {b}, {b}, {r.t0}")
 
-    def _masked(self, word: str) -> Iterator[None]:
-        """Leaves the biased weights of each multiply in `lane`, one after another."""
-        r, bits, done = self.r, self.format.bits, 0
-        r.emit(f"xor {word}, {word}, {self.flip}")
-        for pick in self.picks:
-            if pick.start == self.per_word - 1:
-                r.emit(f"srli {self.lane}, {word}, {(pick.start - done) * bits}")
-            else:
-                if pick.start:
-                    r.emit(f"srli {word}, {word}, {(pick.start - done) * bits}")
-                r.emit(f"and {self.lane}, {word}, {self.mask}")
-            done = pick.start
-            yield
-
-    def _multiply(self, words: Sequence[str]) -> None:
-        r = self.r
-        for dot, row in zip(self.dots, self.rows, strict=True):
-            r.move(dot, row.start)
-        for part, word in enumerate(words):
-            for n, _ in enumerate(self._masked(word)):
-                for dot, row in zip(self.dots, self.rows, strict=True):
+    def _multiply(self, rows: Sequence[_Row]) -> None:
+        """Both columns use a multiplier at once, so that QEMU can then give up its register."""
+        r, parts = self.r, self.format.weight_lines // 2
+        for dots in self.dots:
+            for dot, row in zip(dots, rows, strict=True):
+                r.move(dot, row.start)
+        for part, n in itertools.product(range(parts), range(len(self.picks))):
+            for word, dots in zip(self.words[2 * part :], self.dots, strict=False):
+                self._mask(word, n)
+                for dot, row in zip(dots, rows, strict=True):
                     r.emit(f"mul {r.t0}, {self.lane}, {r.read(row.multipliers[part][n])}")
                     r.add_to(dot, r.t0)
 
-    def _add_scaled(self, column: int) -> None:
-        r, field, first = self.r, self.format.field, column % 2 * 32
+    def _mask(self, word: str, n: int) -> None:
+        """Leaves the biased weights of a word's n-th multiply in `lane`. They come in order."""
+        r, first = self.r, self.picks[n].start
+        down = (first - self.picks[n - 1].start) * self.format.bits
+        if first == self.per_word - 1:
+            r.emit(f"srli {self.lane}, {word}, {down}")
+            return
+        r.emit(f"srli {word}, {word}, {down}" if n else f"xor {word}, {word}, {self.flip}")
+        r.emit(f"and {self.lane}, {word}, {self.mask}")
+
+    def _scale(self, rows: Sequence[_Row], column: int, first: int) -> None:
+        """Finishes a column's dot products, whose scale begins at the bit `first`."""
+        r, field = self.r, self.format.field
         # The column's first word is used up.
-        scale, zero = self.lane, self.words[column % 2]
+        scale, zero = self.lane, self.words[column]
         self._signed(scale, self.fields, first, field.mantissa_bits)
         if field.exponent_bits:
             r.emit(f"srli {r.t0}, {self.fields}, {first + field.mantissa_bits}")
@@ -192,16 +226,11 @@ class _Writer:
             r.emit(f"sll {scale}, {scale}, {r.t0}")
         if field.zero_bits:
             self._signed(zero, self.fields, first + field.bits - field.zero_bits, field.zero_bits)
-        for i, (dot, row) in enumerate(zip(self.dots, self.rows, strict=True)):
+        for dot, row in zip(self.dots[column], rows, strict=True):
             self._signed(dot, dot, self.lanes.top, self.lanes.width)
             for total in row.total:
                 r.emit(f"mul {r.t0}, {zero}, {r.read(total)}", f"sub {dot}, {dot}, {r.t0}")
             r.emit(f"mul {dot}, {dot}, {r.read(row.scale)}", f"mul {dot}, {dot}, {scale}")
-            if (n := i * self.tile.columns + column) < len(self.sums):
-                r.add_to(self.sums[n], dot)
-            else:
-                home = f"{n * WORD}({SUMS})"
-                r.emit(f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {dot}", f"sd {r.t0}, {home}")
 
     def _signed(self, to: str, word: str, offset: int, bits: int) -> None:
         if up := _BITS - bits - offset:

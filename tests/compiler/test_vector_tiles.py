@@ -76,9 +76,8 @@ def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path):
 
 
 def test_scalar_tiles_of_the_grouped_formats_do_too(tmp_path):
-    """With sums in registers, and with some in memory."""
-    sizes = [(FORMATS["int4"], *size) for size in ((1, 32), (2, 18))]
-    sizes += [(format, 1 + n % 2, 4) for n, format in enumerate(VARIANTS)]
+    sizes = [(FORMATS["int4"], *size) for size in ((1, 32), (2, 6))]
+    sizes += [(format, rows, 4) for format in VARIANTS for rows in (1, 2)]
     check_at_boot(Target.of(), sizes, tmp_path)
 
 
