@@ -59,7 +59,7 @@ class PerPair(Linear):
     divisors: tuple[float, ...]
 
     def frequencies(self, periods: Floats, theta: float) -> Floats:
-        return super().frequencies(periods, theta) / np.array(self.divisors, np.float32)
+        return np.asarray(super().frequencies(periods, theta) / self.divisors, np.float32)
 
 
 def read_config(files: GgufFiles, progress: Progress) -> ModelConfig:
