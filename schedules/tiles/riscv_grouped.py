@@ -37,12 +37,12 @@ _MOST_SUMS = 256
 
 
 class _Lanes(NamedTuple):
-    count: int
+    number: int
     width: int
 
     @property
     def top(self) -> int:
-        return (self.count - 1) * self.width
+        return (self.number - 1) * self.width
 
 
 def _lanes(format: Grouped) -> _Lanes:
@@ -74,7 +74,7 @@ class _Writer:
         self.format, self.r, self.tile, self.lanes = format, r, tile, _lanes(format)
         # Which weights of 64 bits each multiply takes. Any that the lanes leave over goes alone.
         self.per_word, apart = _BITS // format.bits, self.lanes.width // format.bits
-        covered = apart * self.lanes.count
+        covered = apart * self.lanes.number
         self.picks = [range(first, covered, apart) for first in range(apart)]
         self.picks += [range(k, k + 1) for k in range(covered, self.per_word)]
 
@@ -148,7 +148,7 @@ class _Writer:
 
     @property
     def _ones(self) -> int:
-        return sum(1 << n * self.lanes.width for n in range(self.lanes.count))
+        return sum(1 << n * self.lanes.width for n in range(self.lanes.number))
 
     def _read_row(self, i: int, row: _Row) -> None:
         r, format, lanes = self.r, self.format, self.lanes

@@ -34,6 +34,7 @@ def cut(function: Function, rows: int | None, columns: int | None, tokens: int) 
     anchors = (v for v, node in function.nodes.items() if node.operator.kind >= Kind.ANCHOR)
     lead = next(anchors, result)
     shape, blocks = shape_of(lead), ceil_div(tokens, BLOCK_TOKENS)
+    smaller: tuple[int, ...]
     match function.nodes.get(lead):
         case Node(CachedAttention() as attention):
             smaller = (shape[0], attention.queries_per_key, shape[2])
