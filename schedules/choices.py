@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.bfloat import BFLOAT
+from tvm_qwen.schedules.formats.fixed import FIXED
 from tvm_qwen.schedules.formats.format import WeightFormat
-from tvm_qwen.schedules.tiles.registry import cheapest_size, fitted_size, is_scalar, tile_sizes
+from tvm_qwen.schedules.tiles.registry import cheapest_size, fitted_size, is_fast, is_portable, is_scalar, tile_sizes
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
@@ -151,6 +153,21 @@ class Chooser:
             tiles = [fitted_size(self.target, shape.format, shape.rows, shape.columns) or tiles[0]]
         return self._around(shapes, tiles, math.lcm(*(columns for _, columns in tiles)))
 
+    def for_bfloat(self, shapes: Sequence[MatmulShape]) -> Numerics:
+        """The format of a BF16 weight that these kernels read, where several give the same sums.
+
+        Vector tiles and a board's own take pairs of int32, and so does a user's record for pairs.
+        """
+        numerics = shapes[0].numerics
+        has_tiles = is_scalar(self.target, FIXED) and not is_portable(self.target, BFLOAT)
+        if numerics != FIXED.name or not has_tiles:
+            return numerics
+        for name in (BFLOAT.name, numerics):
+            choices = [self.choice(shape._replace(numerics=name)) for shape in shapes]
+            if any(choice and choice.source == "user" for choice in choices):
+                return name
+        return BFLOAT.name
+
     def choice(self, shape: Shape) -> Choice | None:
         """None leaves a kernel to the rules."""
         return None
@@ -204,6 +221,11 @@ class Overridden(Chooser):
         if self._original:
             panel *= math.ceil(shapes[0].columns / panel)
         return self._around(shapes, tiles, panel)
+
+    def for_bfloat(self, shapes: Sequence[MatmulShape]) -> Numerics:
+        if self._given and not is_fast(self.target, TileShape(BFLOAT, *self._given, self._given[1])):
+            return shapes[0].numerics
+        return super().for_bfloat(shapes)
 
     def choice(self, shape: Shape) -> Choice | None:
         is_overridden = isinstance(shape, MatmulShape) and (self._given or self._original)

@@ -6,6 +6,7 @@ A mode is known by the name of the format that an ordinary matrix has in it.
 from typing import NamedTuple
 
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.bfloat import Bfloat
 from tvm_qwen.schedules.formats.format import WeightFormat
 from tvm_qwen.schedules.formats.grouped import Grouped
 
@@ -39,7 +40,8 @@ class WeightUse(NamedTuple):
 
 def numerics_names() -> list[str]:
     """For `--numerics`. The other formats are variants, which these pick by weight."""
-    return [name for name, f in FORMATS.items() if name == "int4" or not isinstance(f, Grouped)]
+    variants = Grouped, Bfloat
+    return [name for name, f in FORMATS.items() if name == "int4" or not isinstance(f, variants)]
 
 
 def mode_of(numerics: str, activation_bits: int | None) -> str | None:

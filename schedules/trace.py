@@ -1,17 +1,18 @@
-"""A schedule as plain data: the decisions that a rule sampled, and the steps that it took."""
+"""A schedule as plain data: the decisions that a rule sampled, and the steps that it took.
+
+Commands that only run a package import this, so it does not import TVM.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
-
-from tvm import s_tir
 
 # A kernel's attribute: the values that `decide` gives in place of its defaults.
 DECISIONS = "decisions"
 _NAMED = "decision."
 
 
-def decide(sch: s_tir.Schedule, name: str, options: Iterable[int], default: int) -> Any:
+def decide(sch: Any, name: str, options: Iterable[int], default: int) -> Any:
     """A sampling instruction, which takes `default` unless a record or the tuner knows better."""
     value = int(sch.mod["main"].attrs.get(DECISIONS, {}).get(name, default))
     values = sorted({*map(int, options), value})
@@ -46,7 +47,7 @@ class Trace:
         return Trace(tuple(merged.items()), self.steps)
 
     @classmethod
-    def of(cls, trace: s_tir.Trace) -> Self:
+    def of(cls, trace: Any) -> Self:
         """A sample that `decide` did not name is called by its number."""
         instructions, sampled = trace.simplified(remove_postproc=False).as_json()
         names = {

@@ -65,6 +65,8 @@ class WeightFormat(ABC):
     # Expressions over tq_tile_check.h, for any word that `line` of each operand may hold.
     any_lhs: str
     any_rhs: str
+    # Whether it has those, so that a board's own tile for it can be checked.
+    is_for_boards = True
 
     @property
     def is_float(self) -> bool:
@@ -123,12 +125,9 @@ class WeightFormat(ABC):
     sum_error: Callable[[Array, Array], Array] | None = None
 
 
-class QuantizedFormat(WeightFormat):
-    """Holds weights in so few bits that the model changes. Only the compiler can pack it."""
+class EncodedFormat(WeightFormat):
+    """Holds weights as something other than plain numbers. Only the compiler can pack it."""
 
-    # Both by the largest value.
-    row_scaling: Scaling
-    weight_scaling: Scaling
     # Whether its scales are chosen by a search, and so heed `importance`.
     is_searched = False
 
@@ -142,6 +141,14 @@ class QuantizedFormat(WeightFormat):
 
         `importance` [..., 1, K] is what a squared error costs in each feature.
         """
+
+
+class QuantizedFormat(EncodedFormat):
+    """Holds weights in so few bits that the model changes."""
+
+    # Both by the largest value.
+    row_scaling: Scaling
+    weight_scaling: Scaling
 
     @abstractmethod
     def rounded(self, columns: Array, importance: Array | None = None) -> Array:

@@ -40,8 +40,9 @@ def first_draft(tile: BoardTile, origin: str) -> str:
 
 
 def _format(tile: BoardTile, origin: str) -> WeightFormat:
-    if tile.numerics not in FORMATS:
-        raise InputError(f"{origin}: {tile.numerics} is not one of {', '.join(FORMATS)}")
+    names = [name for name, format in FORMATS.items() if format.is_for_boards]
+    if tile.numerics not in names:
+        raise InputError(f"{origin}: {tile.numerics} is not one of {', '.join(names)}")
     return FORMATS[tile.numerics]
 
 

@@ -50,6 +50,11 @@ def is_scalar(target: Target, format: WeightFormat) -> bool:
     return not any(tile.size or tile.vlen for tile in tiles_for(target, format))
 
 
+def is_portable(target: Target, format: WeightFormat) -> bool:
+    """Whether the format is left to its plain loops."""
+    return all(tile.language == "c" and not tile.size for tile in tiles_for(target, format))
+
+
 def cheapest_size(target: Target, format: WeightFormat, rows: int, columns: int) -> Size | None:
     """What covers a product at the least cost, padding included. None for scalar tiles."""
     if is_scalar(target, format):

@@ -61,7 +61,7 @@ def _assembly(body: _Body, tile: TileShape) -> str | None:
     return routine.finish(tile.name)
 
 
-def _run_length(words: int, room: int) -> int:
+def run_length(words: int, room: int) -> int:
     """How many of `words` to load in a row: all that there is room for, in runs of one length."""
     if room < 1:
         raise OutOfRegistersError
@@ -107,7 +107,7 @@ def _int32_body(r: Routine, tile: TileShape) -> None:
     a = [[r.take(2) for _ in range(held.words)] for _ in range(unroll)]
     sums = r.take(tile.rows * tile.columns, or_float=True)
     # The first word of a run is split where it lies.
-    run = _run_length(passing.words, (r.free + 1) // unroll)
+    run = run_length(passing.words, (r.free + 1) // unroll)
     spare = iter([b1, *r.take(run * unroll - 1, or_float=True)])
     words = [[next(spare) for _ in range(run)] for _ in range(unroll)]
 
@@ -166,7 +166,7 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
     weights, rest = r.take(2)
     activations = r.take(tile.rows, or_float=True)
     lanes = r.take(tile.rows * pairs, or_float=True)
-    words = r.take(_run_length(pairs, r.free), or_float=True)
+    words = r.take(run_length(pairs, r.free), or_float=True)
     r.emit(f"li {mask}, 0xff000000ff", "1:", f"li {count}, {WEIGHT_LINES}")
     r.clear(activations + lanes)
 

@@ -7,7 +7,8 @@ and the multiplier holds their activations in the opposite order:
 
 What lies above that top lane is dropped. The lanes below it sum fewer products, so if a group's
 sum fits a lane, they stay under half of the top one's unit, and rounding takes them off.
-Weights are masked with a bias, which the sum starts without.
+Weights are masked with a bias, which the sum starts without. Where the lanes leave bits to spare, a
+second mask takes the next weights where they lie, and its multiplier is that much smaller.
 
 The sums stay in memory, so that the columns can be a loop. Unrolled, a tile of two rows is so long
 that QEMU takes eight times as long over it.
@@ -42,7 +43,32 @@ class _Lanes(NamedTuple):
 
     @property
     def top(self) -> int:
-        return (self.number - 1) * self.width
+        return _BITS - self.width
+
+    @property
+    def ones(self) -> int:
+        return sum(1 << n * self.width for n in range(self.number))
+
+
+class _Pick(NamedTuple):
+    """The weights of 64 bits that one multiply takes."""
+
+    weights: range
+    # How far the word has been shifted down by then, and where the first of them lies in it.
+    down: int
+    offset: int
+
+
+def _picks(lanes: _Lanes, bits: int) -> list[_Pick]:
+    """In order. Any weight that the lanes leave over goes alone."""
+    apart, count = lanes.width // bits, _BITS // bits
+    covered = apart * lanes.number
+    masks = 1 + count - covered
+    picks = [
+        _Pick(range(first, covered, apart), first // masks * masks * bits, first % masks * bits)
+        for first in range(apart)
+    ]
+    return picks + [_Pick(range(k, k + 1), k * bits, 0) for k in range(covered, count)]
 
 
 def _lanes(format: Grouped) -> _Lanes:
@@ -72,19 +98,15 @@ class _Writer:
         if tile.rows * tile.columns > _MOST_SUMS:
             raise OutOfRegistersError
         self.format, self.r, self.tile, self.lanes = format, r, tile, _lanes(format)
-        # Which weights of 64 bits each multiply takes. Any that the lanes leave over goes alone.
-        self.per_word, apart = _BITS // format.bits, self.lanes.width // format.bits
-        covered = apart * self.lanes.number
-        self.picks = [range(first, covered, apart) for first in range(apart)]
-        self.picks += [range(k, k + 1) for k in range(covered, self.per_word)]
-
-        self.mask, self.flip, self.scales, self.slot, self.fields, self.lane = r.take(6)
+        self.picks = _picks(self.lanes, format.bits)
+        self.masks = {offset: r.take(1)[0] for offset in sorted({p.offset for p in self.picks})}
+        self.flip, self.scales, self.slot, self.fields, self.lane = r.take(5)
         (self.last,) = r.take(1)
         self.words = r.take(max(format.weight_lines, 4))
         self.dots = [r.take(tile.rows) for _ in range(2)]
         self.line, self.group_bytes = tile.panel * 4, format.lhs_lines_per_step * tile.height * WORD
         # A single row takes a whole run at a time if it can, and so fetches its sums less often.
-        self.totals = [self.slot, *r.take(1)] if tile.rows == 1 else []
+        self.totals = [self.slot, self.scales] if tile.rows == 1 else []
         self.run = [[self._take_row() for _ in range(tile.rows)]]
         with suppress(OutOfRegistersError):
             more = format.field.per_word - 1 if self.totals else 0
@@ -100,15 +122,17 @@ class _Writer:
         r, format, field = self.r, self.format, self.format.field
         level = (1 << format.bits) - 1
         r.point(self.last, SUMS, self.tile.columns * WORD)
-        r.emit(f"li {self.mask}, {self._ones * level:#x}")
+        for offset, mask in self.masks.items():
+            r.emit(f"li {mask}, {self.lanes.ones * level << offset:#x}")
         r.emit(f"li {self.flip}, {(2**_BITS - 1) // level << format.bits - 1:#x}")
-        r.emit("1:", f"mv {self.scales}, {RHS}")
-        r.advance(RHS, self.line)
+        r.emit("1:")
         if len(self.run) > 1:
             r.point(r.t1, LHS, len(self.run) * self.group_bytes)
             r.emit(f"bgtu {r.t1}, {END}, 5f")
             self._pass(self.run)
             r.emit(f"bne {LHS}, {END}, 1b", "j 3f", "5:")
+        r.move(self.scales, RHS)
+        r.advance(RHS, self.line)
         r.emit(f"li {self.slot}, 0", "2:")
         self._pass(self.run[:1])
         r.emit(f"beq {LHS}, {END}, 3f", f"addi {self.slot}, {self.slot}, {field.stride}")
@@ -122,13 +146,14 @@ class _Writer:
             for i, row in enumerate(rows):
                 self._read_row(i, row)
             r.advance(LHS, self.group_bytes)
-        totals = self.totals if is_run else []
-        r.emit("4:", f"ld {self.fields}, 0({self.scales})")
+        # A whole run begins with its scales, and needs no second pointer.
+        totals, scales, first_line = (self.totals, RHS, 1) if is_run else ([], self.scales, 0)
+        r.emit("4:", f"ld {self.fields}, 0({scales})")
         r.emit(*(f"ld {total}, {n * WORD}({SUMS})" for n, total in enumerate(totals)))
         if not is_run:
             r.emit(f"srl {self.fields}, {self.fields}, {self.slot}")
         for n, rows in enumerate(groups):
-            self._read_pair(n * format.weight_lines)
+            self._read_pair(first_line + n * format.weight_lines)
             self._multiply(rows)
             for column in range(2):
                 self._scale(rows, column, column * 32 + n * format.field.stride)
@@ -139,38 +164,38 @@ class _Writer:
                     home = f"{(i * columns + column) * WORD}({SUMS})"
                     r.emit(f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {dot}", f"sd {r.t0}, {home}")
         r.emit(*(f"sd {total}, {n * WORD}({SUMS})" for n, total in enumerate(totals)))
-        for pointer, step in ((RHS, WORD), (self.scales, WORD), (SUMS, 2 * WORD)):
+        for pointer, step in {RHS: WORD, scales: WORD, SUMS: 2 * WORD}.items():
             r.advance(pointer, step)
         r.emit(f"bne {SUMS}, {self.last}, 4b")
-        r.advance(RHS, len(groups) * format.weight_lines * self.line - columns * 4)
-        r.advance(self.scales, -columns * 4)
+        r.advance(RHS, (first_line + len(groups) * format.weight_lines) * self.line - columns * 4)
+        if not is_run:
+            r.advance(scales, -columns * 4)
         r.advance(SUMS, -columns * WORD)
-
-    @property
-    def _ones(self) -> int:
-        return sum(1 << n * self.lanes.width for n in range(self.lanes.number))
 
     def _read_row(self, i: int, row: _Row) -> None:
         r, format, lanes = self.r, self.format, self.lanes
         per_line = _BITS // format.slot_bits
-        lines = self.per_word // per_line
-        # Sums of the multipliers that meet a weight in every lane, and in only one.
+        lines = format.slot_bits // format.bits
+        # Sums of the multipliers, each moved up to where its first weight lies: of those that
+        # meet a weight in every lane, and in only one.
         full, alone = self.fields, self.dots[0][0]
         r.clear([full, alone])
         for part, multipliers in enumerate(row.multipliers):
             for n in range(lines):
                 r.load(self.words[n], LHS, ((part * lines + n) * self.tile.height + i) * WORD)
             for pick, multiplier in zip(self.picks, multipliers, strict=True):
-                for lane, k in enumerate(pick):
+                for lane, k in enumerate(pick.weights):
                     to, offset = r.t0 if lane else self.lane, k % per_line * format.slot_bits
                     self._signed(to, self.words[k // per_line], offset, format.slot_bits)
-                    if up := lanes.top - lane * lanes.width:
+                    if up := lanes.top - pick.offset - lane * lanes.width:
                         r.emit(f"slli {to}, {to}, {up}")
                     if lane:
                         r.add_to(self.lane, to)
                 r.move(multiplier, self.lane)
-                r.add_to(full if len(pick) > 1 else alone, self.lane)
-        r.emit(f"li {r.t0}, {self._ones:#x}", f"mul {full}, {full}, {r.t0}")
+                if pick.offset:
+                    r.emit(f"slli {self.lane}, {self.lane}, {pick.offset}")
+                r.add_to(full if len(pick.weights) > 1 else alone, self.lane)
+        r.emit(f"li {r.t0}, {lanes.ones:#x}", f"mul {full}, {full}, {r.t0}")
         r.emit(f"add {full}, {full}, {alone}", f"li {alone}, {1 << lanes.top - 1:#x}")
         for total in row.total:
             r.emit(f"add {r.t0}, {full}, {alone}")
@@ -206,13 +231,15 @@ class _Writer:
 
     def _mask(self, word: str, n: int) -> None:
         """Leaves the biased weights of a word's n-th multiply in `lane`. They come in order."""
-        r, first = self.r, self.picks[n].start
-        down = (first - self.picks[n - 1].start) * self.format.bits
-        if first == self.per_word - 1:
-            r.emit(f"srli {self.lane}, {word}, {down}")
-            return
-        r.emit(f"srli {word}, {word}, {down}" if n else f"xor {word}, {word}, {self.flip}")
-        r.emit(f"and {self.lane}, {word}, {self.mask}")
+        r, pick = self.r, self.picks[n]
+        if n == 0:
+            r.emit(f"xor {word}, {word}, {self.flip}")
+        elif down := pick.down - self.picks[n - 1].down:
+            is_last = pick.down == _BITS - self.format.bits
+            r.emit(f"srli {self.lane if is_last else word}, {word}, {down}")
+            if is_last:
+                return
+        r.emit(f"and {self.lane}, {word}, {self.masks[pick.offset]}")
 
     def _scale(self, rows: Sequence[_Row], column: int, first: int) -> None:
         """Finishes a column's dot products, whose scale begins at the bit `first`."""

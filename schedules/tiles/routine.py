@@ -1,5 +1,8 @@
 """A function in RV64 assembly, as a tile's generator writes it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 # The arguments of every tile.
 SUMS, LHS, RHS, LINES = "a0", "a1", "a2", "a3"
 _SCRATCH = [*(f"t{n}" for n in range(7)), "a4", "a5", "a6", "a7"]
@@ -22,6 +25,7 @@ class Routine:
         self.lines: list[str] = []
         self._integers = [*_SCRATCH, *_SAVED]
         self._floats = [*_FLOAT_SCRATCH, *_FLOAT_SAVED]
+        self._used: set[str] = set()
         self.t0, self.t1 = self.take(2)
 
     def emit(self, *lines: str) -> None:
@@ -38,7 +42,15 @@ class Routine:
             if not pool:
                 raise OutOfRegistersError
             taken.append(pool.pop(0))
+        self._used.update(taken)
         return taken
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Registers that are taken within are free again afterwards."""
+        integers, floats = list(self._integers), list(self._floats)
+        yield
+        self._integers, self._floats = integers, floats
 
     def split(self, pair: str, low: str, high: str) -> None:
         """Turns a pair of int32 into two int64. With the shift last, QEMU need not copy `pair`."""
@@ -91,7 +103,7 @@ class Routine:
             self.emit(f"li {self.t0}, {step}", f"add {pointer}, {pointer}, {self.t0}")
 
     def finish(self, name: str) -> str:
-        saved = [r for r in (*_SAVED, *_FLOAT_SAVED) if r not in (*self._integers, *self._floats)]
+        saved = [r for r in (*_SAVED, *_FLOAT_SAVED) if r in self._used]
         frame = -(-len(saved) * WORD // 16) * 16
         slots = [(register, f"{n * WORD}(sp)") for n, register in enumerate(saved)]
         lines = [

@@ -11,7 +11,7 @@ from graphs import run_function
 from tvm_qwen.compiler.ir.graph import Graph
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul
-from tvm_qwen.compiler.ir.ops.packing import PackQuantized
+from tvm_qwen.compiler.ir.ops.packing import PackEncoded
 from tvm_qwen.compiler.ir.shapes import TensorType
 from tvm_qwen.compiler.ir.weight import Quantized, Weight
 from tvm_qwen.compiler.options import CompileOptions
@@ -45,7 +45,7 @@ def test_int4_is_no_larger_than_q4_0_with_a_q8_0_embedding(hidden, inner, kv, la
     ours = theirs = 0
     for numerics, bits, shapes in (("int4", 4.5, layer * layers), ("int8", 8.5, [(49152, hidden)])):
         for shape in shapes:
-            packed = PackQuantized(numerics, 64).type(TensorType(shape, "float32"))
+            packed = PackEncoded(numerics, 64).type(TensorType(shape, "float32"))
             ours += 4 * (np.prod(packed.shape) + shape[0])  # with each column's shift
             theirs += np.prod(shape) * bits / 8
     assert ours <= theirs

@@ -24,6 +24,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.schedules.choices import AttentionShape, Choice, Chooser, MatmulShape, RowShape, Shape
 from tvm_qwen.schedules.formats import FORMATS
+from tvm_qwen.schedules.formats.bfloat import BFLOAT, as_bfloat
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -92,7 +93,8 @@ def operands(shape: Shape) -> tuple[Array, ...]:
         assert isinstance(shape, MatmulShape)
         shapes = [(shape.batch, shape.rows, shape.depth), (shape.batch, shape.depth, shape.columns)]
     generator = np.random.default_rng(0)
-    return tuple(generator.standard_normal(each, np.float32) for each in shapes)
+    x, *rhs = (generator.standard_normal(each, np.float32) for each in shapes)
+    return x, *map(as_bfloat, rhs)
 
 
 def expected(shape: Shape) -> Array:
@@ -169,8 +171,9 @@ class KernelSlice:
         x = graph.input("x", (*batch, shape.rows, shape.depth), "float32")
         size = (*batch, shape.depth, shape.columns)
         if shape.constant_rhs:
-            weight = Weight(self.name, size, "float32", lambda: operands(shape)[1].reshape(size))
-            rhs = graph.weight(weight)
+            values = functools.partial(np.reshape, operands(shape)[1], size)
+            is_bfloat = shape.format is BFLOAT
+            rhs = graph.weight(Weight(self.name, size, "float32", values, is_bfloat=is_bfloat))
         else:
             rhs = graph.input("rhs", size, "float32")
         # A router is what stays in floating point in every mode.

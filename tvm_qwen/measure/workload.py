@@ -34,7 +34,7 @@ def kernel_uses(entries: Sequence[Function], context: Context) -> list[Use]:
     phases: dict[str, Sequence[Function]] = {}
     calls = run_passes(entries, context, phases.__setitem__)
     groups: dict[Shape, Group] = {}
-    for group in matmul_groups(phases["recognized"], context.numerics).values():
+    for group in matmul_groups(phases["recognized"], context).values():
         for shape in group.values():
             groups[shape] = max(groups.get(shape, ()), tuple(distinct(group)), key=len)
 

@@ -17,12 +17,13 @@ from tvm_qwen.compiler.ir.ops.experts import BlendExperts, ChooseExperts
 from tvm_qwen.compiler.ir.ops.fixed import BITS, DEQUANTIZE, RowShift
 from tvm_qwen.compiler.ir.ops.grouped import PackGroups
 from tvm_qwen.compiler.ir.ops.indexing import Gather, GatherElements
-from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackQuantized, PairSums
+from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackEncoded, PairSums
 from tvm_qwen.compiler.ir.ops.paged import BLOCK_TOKENS, CacheStore
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.shapes import TensorType
 from tvm_qwen.schedules.formats import FORMATS
-from tvm_qwen.schedules.formats.format import QuantizedFormat, WeightFormat
+from tvm_qwen.schedules.formats.bfloat import BFLOAT, as_bfloat
+from tvm_qwen.schedules.formats.format import EncodedFormat, WeightFormat
 from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.validation.definition import KernelDefinition
@@ -139,12 +140,13 @@ class _Seeder:
     ) -> Array:
         """Real vectors, scaled and packed as the compiler or the guest would."""
         *batch, panels, lines, panel, cell = ty.shape
-        operands = [self._normal((*batch, panels * panel, depth))]
+        vectors = self._normal((*batch, panels * panel, depth))
+        operands = [as_bfloat(vectors) if is_weight and format is BFLOAT else vectors]
         if scaling := format.weight_scaling if is_weight else format.row_scaling:
             operands.append(evaluate(RowShift(scaling.norm), operands) - (BITS - scaling.bits))
         pack: Operator = Pack(panel, lines, cell)
-        if is_weight and isinstance(format, QuantizedFormat):
-            pack = PackQuantized(format.name, panel)
+        if is_weight and isinstance(format, EncodedFormat):
+            pack = PackEncoded(format.name, panel)
         elif isinstance(format, Grouped):
             pack = PackGroups(format.name, panel)
         return evaluate(pack, operands)

@@ -53,6 +53,8 @@ class Weight:
     column_maxima: Callable[[], Array] | None = None
     # The integers and scales that `load` multiplies out. `int4` and `int8` pack them as they are.
     quantized: Quantized | None = None
+    # Whether its file holds it as BF16, so that no element has more than 8 significant bits.
+    is_bfloat: bool = False
 
     @property
     def stored(self) -> "Weight":

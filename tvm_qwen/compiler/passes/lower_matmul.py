@@ -15,7 +15,7 @@ from tvm_qwen.compiler.ir.ops.fixed import BITS, CHECK_FINITE, DEQUANTIZE, MAX_D
 from tvm_qwen.compiler.ir.ops.grouped import PackGroups, PackLevels
 from tvm_qwen.compiler.ir.ops.indexing import Gather
 from tvm_qwen.compiler.ir.ops.matmul import ExpertMatMul, MatMul, Role
-from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackQuantized, PairSums
+from tvm_qwen.compiler.ir.ops.packing import LESS_PAIRS, GatherPacked, Pack, PackEncoded, PairSums
 from tvm_qwen.compiler.ir.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.ir.ops.views import Slice
 from tvm_qwen.compiler.ir.shapes import Dim, at_rows, broadcast_shapes, size
@@ -25,7 +25,7 @@ from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.schedules.choices import MatmulPlan, MatmulShape, Numerics
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.floats import FUSED
-from tvm_qwen.schedules.formats.format import QuantizedFormat, Scaling, WeightFormat
+from tvm_qwen.schedules.formats.format import EncodedFormat, Scaling, WeightFormat
 from tvm_qwen.schedules.formats.grouped import Grouped
 from tvm_qwen.schedules.modes import WeightUse, format_for, keeping_format
 from tvm_qwen.system.arrays import Array
@@ -48,17 +48,23 @@ def lower_matmuls(functions: Sequence[Function], context: Context) -> list[Funct
 
 
 def matmul_groups(
-    functions: Sequence[Function], numerics: Numerics
+    functions: Sequence[Function], context: Context
 ) -> dict[Hashable, dict[Var, MatmulShape]]:
     """The MatMuls of all entries, grouped by the constant that they read, or else alone."""
     groups: dict[Hashable, dict[Var, MatmulShape]] = defaultdict(dict)
-    uses = weight_uses(functions)
+    uses, bfloats = weight_uses(functions), set()
     for function in functions:
         for var, (operator, arguments) in function.nodes.items():
             if isinstance(operator, MatMul | ExpertMatMul):
                 weight = function.weights.get(arguments[1])
-                shape = _shape(function, var, numerics, uses)
-                groups[(weight.name, shape.numerics) if weight else var][var] = shape
+                shape = _shape(function, var, context.numerics, uses)
+                key = (weight.name, shape.numerics) if weight else var
+                groups[key][var] = shape
+                if weight and weight.stored.is_bfloat:
+                    bfloats.add(key)
+    for key in bfloats:
+        numerics = context.chooser.for_bfloat(distinct(groups[key]))
+        groups[key] = {var: shape._replace(numerics=numerics) for var, shape in groups[key].items()}
     return groups
 
 
@@ -100,7 +106,7 @@ class _Lowering:
             if not use.is_multiplied and (format := format_for(self._mode, use))
         }
         self._balances: dict[str, Array | None] = {}
-        for key, group in matmul_groups(functions, context.numerics).items():
+        for key, group in matmul_groups(functions, context).items():
             shapes = distinct(group)
             plans = dict(zip(shapes, context.chooser.matmuls(shapes), strict=True))
             self._choices |= {var: (shape.numerics, plans[shape]) for var, shape in group.items()}
@@ -184,10 +190,10 @@ class _Lowering:
         else:
             shift = _shift(graph, format.weight_scaling, vectors, *unbalance)
         importance = []
-        if weight and isinstance(format, QuantizedFormat):
+        if weight and isinstance(format, EncodedFormat):
             if format.is_searched and weight.stored.name in self._importance:
                 importance = [graph.weight(self._importance_of(weight))]
-            pack = PackQuantized(format.name, panel, weighted=bool(importance))
+            pack = PackEncoded(format.name, panel, weighted=bool(importance))
         return _Rhs(graph.apply(pack, vectors, shift, *unbalance, *importance), shift, balance)
 
     def _importance_of(self, matrix: Weight) -> Weight:

@@ -97,6 +97,7 @@ def _match_weights(
                 f"{folder / 'config.json'} makes {key!r} {list(shape)}, "
                 f"over the limit of {MAX_WEIGHT_ELEMENTS} elements."
             )
+        first = len(matcher.taken)
         if ".experts." in key:
             load = _claim_experts(matcher, key, shape)
         elif key == EMBEDDING and config.tied:
@@ -106,7 +107,10 @@ def _match_weights(
         maxima = (
             stored.column_maxima if isinstance(stored := tensors.get(key), StoredTensor) else None
         )
-        weights[key] = Weight(key, shape, "float32", load, column_maxima=maxima)
+        # What an adapter has changed is no longer as short as its file's type.
+        parts = matcher.taken[first:]
+        is_bfloat = all(isinstance(part, StoredTensor) and part.dtype == "BF16" for part in parts)
+        weights[key] = Weight(key, shape, "float32", load, column_maxima=maxima, is_bfloat=is_bfloat)
     matcher.check(f"The tensors in {folder} do not fit its config.json")
     return weights
 

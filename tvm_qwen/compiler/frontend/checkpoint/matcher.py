@@ -16,6 +16,8 @@ class TensorMatcher:
         self.stored, self.types = stored, types
         # Older checkpoints hold RoPE's frequencies, which transformers ignores too.
         self.claimed = {key for key in stored if key.endswith("rotary_emb.inv_freq")}
+        # For each claim, in order.
+        self.taken: list[Tensor | None] = []
         self.missing: list[str] = []
         self.misshapen: list[str] = []
         self.mistyped: list[str] = []
@@ -32,6 +34,7 @@ class TensorMatcher:
         elif tensor.dtype not in self.types:
             self.mistyped.append(f"{key!r} is {tensor.dtype}")
         self.claimed.add(key)
+        self.taken.append(tensor)
         return lambda: finite(self.stored[key].read(), self.stored[key])
 
     def check(self, heading: str) -> None:

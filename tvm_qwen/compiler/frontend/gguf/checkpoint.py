@@ -70,10 +70,12 @@ def _match_weights(
     shapes = config.weight_shapes()
     loads = {key: matcher.claim(names[key], shape) for key, shape in shapes.items()}
     matcher.check(f"The tensors in {path} do not fit its metadata")
-    return {
-        key: Weight(key, shape, "float32", loads[key], quantized=quantized(tensors[names[key]]))
-        for key, shape in shapes.items()
-    }
+
+    def weight(key: str, tensor: GgufTensor) -> Weight:
+        given, is_bfloat = quantized(tensor), tensor.dtype == "BF16"
+        return Weight(key, shapes[key], "float32", loads[key], quantized=given, is_bfloat=is_bfloat)
+
+    return {key: weight(key, tensors[names[key]]) for key in shapes}
 
 
 def _readable_types() -> list[str]:

@@ -21,7 +21,7 @@ from tvm_qwen.compiler.ir.kernel import (
 )
 from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.ops.fixed import quantize
-from tvm_qwen.compiler.ir.ops.packing import PackQuantized, in_panels, padded
+from tvm_qwen.compiler.ir.ops.packing import PackEncoded, in_panels, padded
 from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType, ceil_div
 from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.grouped import ROW_BITS, WORD_BITS, Grouped
@@ -130,7 +130,7 @@ class PackLevels(Operator, name="tq.pack_levels"):
     block: int
 
     def type(self, levels: TensorType, *others: TensorType) -> TensorType:
-        return PackQuantized(self.numerics, self.panel).type(levels)
+        return PackEncoded(self.numerics, self.panel).type(levels)
 
     def fold(self, levels: Array, scales: Array, shifts: Array, *zeros: Array) -> Array:
         format = _format(self.numerics)

@@ -13,7 +13,7 @@ from tvm_qwen.compiler.ir.ops.fixed import chunks, quantize
 from tvm_qwen.compiler.ir.ops.indexing import check_indices, checked_index
 from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType, ceil_div
 from tvm_qwen.schedules.formats import FORMATS
-from tvm_qwen.schedules.formats.format import QuantizedFormat
+from tvm_qwen.schedules.formats.format import EncodedFormat
 from tvm_qwen.system.arrays import Array
 
 
@@ -87,7 +87,7 @@ class Pack(Operator, name="tq.pack"):
 
 
 @dataclass(frozen=True)
-class PackQuantized(Operator, name="tq.pack_quantized"):
+class PackEncoded(Operator, name="tq.pack_encoded"):
     """Packs a constant in a format that has an encoding of its own, after its shifts.
 
     If it is `weighted`, a last operand is the importance of each feature.
@@ -106,7 +106,7 @@ class PackQuantized(Operator, name="tq.pack_quantized"):
 
     def fold(self, x: Array, *shifts: Array) -> Array:
         format, result = FORMATS[self.numerics], self.type(TensorType(x.shape, "float32"))
-        assert isinstance(format, QuantizedFormat)
+        assert isinstance(format, EncodedFormat)
         importance = padded(shifts[-1], -1, format.step) if self.weighted else None
 
         def encode(part: Array) -> Array:

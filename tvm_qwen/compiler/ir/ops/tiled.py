@@ -103,8 +103,9 @@ class TiledMatMul(Operator, name="tq.matmul_tiles"):
         m, n = self.tile.rows, self.tile.columns
         tiles = (*result.shape[:-2], ceil_div(self.rows, m), ceil_div(self.columns, n))
         with ExitStack() as frames:
-            if chosen or not loop_count(self.tile, self.lines):
-                # `tensorize` cannot match an operand that is found through data, nor no loop.
+            if chosen or lhs is rhs or not loop_count(self.tile, self.lines):
+                # `tensorize` cannot match an operand that is found through data, one buffer as
+                # both operands, or no loop.
                 leading = frames.enter_context(block("result", tiles))
                 a, b = self._panels(leading, lhs, rhs, *chosen)
                 sums = scratch("sums", (m, n), result.dtype)

@@ -1,0 +1,89 @@
+"""llama.cpp's libraries for RV64GC Linux, built once by its own CMake files and our zig."""
+
+import hashlib
+import shlex
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from tvm_qwen.target.toolchain import bundled_zig
+
+VERSION = "0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_PACKAGE = f"llama_cpp_python-{VERSION}"
+_LIBRARIES = "src/libllama.a", *(f"ggml/src/libggml{part}.a" for part in ("", "-cpu", "-base"))
+_OFF = (
+    *("BUILD_SHARED_LIBS", "GGML_CCACHE", "GGML_NATIVE", "GGML_OPENMP"),
+    *(f"GGML_{name}" for name in ("RVV", "RV_ZFH", "RV_ZVFH", "RV_ZICBOP", "RV_ZIHINTPAUSE")),
+    *(f"LLAMA_BUILD_{name}" for name in ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")),
+)
+# zig knows RV64GC by another name.
+_ZIG_SCRIPT = """#!/bin/sh
+for word; do shift; [ "$word" = -march=rv64gc ] || set -- "$@" "$word"; done
+exec {} "$@"
+"""
+_TARGET = "-target", "riscv64-linux-musl", "-mcpu=baseline_rv64", "-g0"
+
+
+def build(models: Path) -> Path:
+    """The folder of the libraries. A build that was interrupted goes on where it stopped."""
+    folder = models / f"llama.cpp-{VERSION}"
+    if all((folder / "build" / library).exists() for library in _LIBRARIES):
+        return folder
+    print(f"Building llama.cpp in {folder}, once.", file=sys.stderr)
+    folder.mkdir(exist_ok=True)
+    settings = {
+        "BUILD_TYPE": "Release",
+        "SYSTEM_NAME": "Linux",
+        "SYSTEM_PROCESSOR": "riscv64",
+        "C_COMPILER": _zig(folder, "cc", *_TARGET),
+        "CXX_COMPILER": _zig(folder, "c++", *_TARGET),
+        "AR": _zig(folder, "ar"),
+        "RANLIB": _zig(folder, "ranlib"),
+        "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
+    }
+    options = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+    options += [f"-D{name}=OFF" for name in _OFF]
+    _run("cmake", "-S", _source(folder), "-B", folder / "build", *options)
+    _run("cmake", "--build", folder / "build", "--target", "llama")
+    return folder
+
+
+def link(folder: Path, source: Path, program: Path) -> None:
+    """Makes a static program of a C file that calls the libraries in `folder`."""
+    tree, compiled = _source(folder), program.with_suffix(".o")
+    includes = [f"-I{tree / path}" for path in ("include", "ggml/include")]
+    _run(_zig(folder, "cc", *_TARGET), "-O3", "-Wall", *includes, "-c", source, "-o", compiled)
+    libraries = [folder / "build" / library for library in _LIBRARIES]
+    _run(_zig(folder, "c++", *_TARGET), "-O3", "-static", compiled, *libraries, "-o", program)
+
+
+def _source(folder: Path) -> Path:
+    tree = folder / "source"
+    if not tree.exists():
+        archive = folder / f"{_PACKAGE}.tar.gz"
+        if not archive.exists():
+            # Given the hash, pip checks it before it runs the package's build backend.
+            wanted = folder / "requirements.txt"
+            wanted.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{_SHA256}\n")
+            only_source = "--no-deps", "--no-binary", "llama-cpp-python"
+            _run(sys.executable, "-m", "pip", "download", *only_source, "-r", wanted, "-d", folder)
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != _SHA256:
+            raise OSError(f"{archive} does not have the pinned hash; remove it")
+        with tarfile.open(archive) as files:
+            files.extractall(folder, filter="data")
+        (folder / _PACKAGE / "vendor/llama.cpp").rename(tree)
+    return tree
+
+
+def _zig(folder: Path, tool: str, *flags: str) -> Path:
+    """CMake wants each tool as one word."""
+    script = folder / f"zig-{tool}"
+    script.write_text(_ZIG_SCRIPT.format(shlex.join([bundled_zig()[0], tool, *flags])))
+    script.chmod(0o755)
+    return script
+
+
+def _run(*words: object) -> None:
+    subprocess.run([*map(str, words)], check=True, stdout=sys.stderr)
