@@ -23,7 +23,8 @@ _ZIG_SCRIPT = """#!/bin/sh
 for word; do shift; [ "$word" = -march=rv64gc ] || set -- "$@" "$word"; done
 exec {} "$@"
 """
-_TARGET = "-target", "riscv64-linux-musl", "-mcpu=baseline_rv64", "-g0"
+# ggml takes the macro for a vector unit, and clang defines it without one.
+_TARGET = "-target", "riscv64-linux-musl", "-mcpu=baseline_rv64", "-g0", "-U__riscv_v_intrinsic"
 
 
 def build(models: Path) -> Path:

@@ -167,6 +167,10 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
     activations = r.take(tile.rows, or_float=True)
     lanes = r.take(tile.rows * pairs, or_float=True)
     words = r.take(run_length(pairs, r.free), or_float=True)
+    # The first sums stay in whatever registers are left.
+    homes = [f"{n * WORD}({SUMS})" for n in range(tile.rows * tile.columns)]
+    kept = dict(zip(homes, r.take(min(r.free, len(homes)), or_float=True), strict=False))
+    r.emit(*(load_word(total, home) for home, total in kept.items()))
     r.emit(f"li {mask}, 0xff000000ff", "1:", f"li {count}, {WEIGHT_LINES}")
     r.clear(activations + lanes)
 
@@ -211,11 +215,13 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
             r.emit(f"sext.w {low}, {high}", f"sub {high}, {high}, {low}")
             r.emit(f"srai {high}, {high}, 32")
             for j, (lane, scale) in enumerate(zip((low, high), scales, strict=True), 2 * pair):
-                home = f"{(i * tile.columns + j) * WORD}({SUMS})"
-                r.emit(f"mul {lane}, {lane}, {scale}", f"ld {r.t0}, {home}")
-                r.emit(f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}")
+                r.emit(f"mul {lane}, {lane}, {scale}")
+                if (home := homes[i * tile.columns + j]) in kept:
+                    r.add_to(kept[home], lane)
+                else:
+                    r.emit(f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}")
     r.advance(RHS, tile.panel * 4)
-    r.emit(f"bne {LHS}, {END}, 1b")
+    r.emit(f"bne {LHS}, {END}, 1b", *(store_word(total, home) for home, total in kept.items()))
 
 
 def assembly_tile(format: WeightFormat, body: _Body, costs: Mapping[Size, float]) -> Tile:

@@ -148,13 +148,25 @@ class _Writer:
             r.advance(LHS, self.group_bytes)
         # A whole run begins with its scales, and needs no second pointer.
         totals, scales, first_line = (self.totals, RHS, 1) if is_run else ([], self.scales, 0)
+        parts = range(format.weight_lines // 2)
+        for part in parts if is_run else ():
+            self._load(part, first_line)
         r.emit("4:", f"ld {self.fields}, 0({scales})")
         r.emit(*(f"ld {total}, {n * WORD}({SUMS})" for n, total in enumerate(totals)))
         if not is_run:
             r.emit(f"srl {self.fields}, {self.fields}, {self.slot}")
+            for part in parts:
+                self._load(part, first_line)
         for n, rows in enumerate(groups):
-            self._read_pair(first_line + n * format.weight_lines)
-            self._multiply(rows)
+            for dots, (i, row) in itertools.product(self.dots, enumerate(rows)):
+                r.move(dots[i], row.start)
+            for part in parts:
+                self._multiply(rows, part)
+                # Loads go a group ahead, or the host would wait for them. After the last group
+                # comes the first of the next two columns, which at worst lies in the next line.
+                if is_run:
+                    pair, group = divmod(n + 1, len(groups))
+                    self._load(part, first_line + group * format.weight_lines, pair)
             for column in range(2):
                 self._scale(rows, column, column * 32 + n * format.field.stride)
                 for i, dot in enumerate(self.dots[column]):
@@ -207,23 +219,20 @@ class _Writer:
         r.emit(f"sext.w {full}, {full}")
         r.move(row.scale, full)
 
-    def _read_pair(self, first_line: int) -> None:
-        """A load has a word of two columns. Two of them trade halves, to have one column each."""
-        r, words = self.r, self.words[: self.format.weight_lines]
-        for n, word in enumerate(words):
-            r.load(word, RHS, (first_line + n) * self.line)
-        for a, b in zip(words[::2], words[1::2], strict=True):
-            r.emit(f"srli {r.t0}, {a}, 32", f"xor {r.t0}, {r.t0}, {b}", f"slli {r.t0}, {r.t0}, 32")
-            r.emit(f"xor {a}, {a}, {r.t0}", f"srli {r.t0}, {r.t0}, 32", f"xor {b}, {b}, {r.t0}")
+    def _load(self, part: int, first_line: int, pair: int = 0) -> None:
+        for n in (2 * part, 2 * part + 1):
+            self.r.load(self.words[n], RHS, (first_line + n) * self.line + pair * WORD)
 
-    def _multiply(self, rows: Sequence[_Row]) -> None:
+    def _multiply(self, rows: Sequence[_Row], part: int) -> None:
         """Both columns use a multiplier at once, so that QEMU can then give up its register."""
-        r, parts = self.r, self.format.weight_lines // 2
-        for dots in self.dots:
-            for dot, row in zip(dots, rows, strict=True):
-                r.move(dot, row.start)
-        for part, n in itertools.product(range(parts), range(len(self.picks))):
-            for word, dots in zip(self.words[2 * part :], self.dots, strict=False):
+        r, (a, b) = self.r, self.words[2 * part : 2 * part + 2]
+        # A load has a word of two columns. Two of them trade halves, to have one column each.
+        r.emit(f"li {r.t1}, -1", f"srli {r.t1}, {r.t1}, 32")
+        r.emit(f"srli {r.t0}, {a}, 32", f"and {a}, {a}, {r.t1}", f"slli {self.lane}, {b}, 32")
+        r.emit(f"or {a}, {a}, {self.lane}", f"not {r.t1}, {r.t1}", f"and {b}, {b}, {r.t1}")
+        r.emit(f"or {b}, {b}, {r.t0}")
+        for n in range(len(self.picks)):
+            for word, dots in zip((a, b), self.dots, strict=True):
                 self._mask(word, n)
                 for dot, row in zip(dots, rows, strict=True):
                     r.emit(f"mul {r.t0}, {self.lane}, {r.read(row.multipliers[part][n])}")
@@ -243,20 +252,20 @@ class _Writer:
 
     def _scale(self, rows: Sequence[_Row], column: int, first: int) -> None:
         """Finishes a column's dot products, whose scale begins at the bit `first`."""
-        r, field = self.r, self.format.field
-        # The column's first word is used up.
-        scale, zero = self.lane, self.words[column]
+        r, field, dots = self.r, self.format.field, self.dots[column]
+        zero = scale = self.lane
+        if field.zero_bits:
+            self._signed(zero, self.fields, first + field.bits - field.zero_bits, field.zero_bits)
+        for dot, row in zip(dots, rows, strict=True):
+            self._signed(dot, dot, self.lanes.top, self.lanes.width)
+            for total in row.total:
+                r.emit(f"mul {r.t0}, {zero}, {r.read(total)}", f"sub {dot}, {dot}, {r.t0}")
         self._signed(scale, self.fields, first, field.mantissa_bits)
         if field.exponent_bits:
             r.emit(f"srli {r.t0}, {self.fields}, {first + field.mantissa_bits}")
             r.emit(f"andi {r.t0}, {r.t0}, {(1 << field.exponent_bits) - 1}")
             r.emit(f"sll {scale}, {scale}, {r.t0}")
-        if field.zero_bits:
-            self._signed(zero, self.fields, first + field.bits - field.zero_bits, field.zero_bits)
-        for dot, row in zip(self.dots[column], rows, strict=True):
-            self._signed(dot, dot, self.lanes.top, self.lanes.width)
-            for total in row.total:
-                r.emit(f"mul {r.t0}, {zero}, {r.read(total)}", f"sub {dot}, {dot}, {r.t0}")
+        for dot, row in zip(dots, rows, strict=True):
             r.emit(f"mul {dot}, {dot}, {r.read(row.scale)}", f"mul {dot}, {dot}, {scale}")
 
     def _signed(self, to: str, word: str, offset: int, bits: int) -> None:

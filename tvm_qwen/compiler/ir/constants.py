@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,8 @@ from tvm_qwen.system.errors import InputError
 _SMALL = 1 << 18
 # A recipe is run by recursion, so it must not grow without end.
 _WAITING_STEPS = 16
+
+_held: dict[Weight, Array] = {}
 
 
 def in_memory(array: Array) -> Weight:
@@ -50,11 +53,12 @@ def fold(
     """The recipe for `operator` applied to constants."""
 
     def load() -> Array:
-        arrays = [operand.load() for operand in operands]
-        try:
-            return evaluate(operator, arrays)
-        except ValueError as error:
-            raise InputError(f"{origin}: {error}") from None
+        with ExitStack() as held:
+            arrays = [held.enter_context(_holding(operand)) for operand in operands]
+            try:
+                return evaluate(operator, arrays)
+            except ValueError as error:
+                raise InputError(f"{origin}: {error}") from None
 
     recipe = repr((operator, [operand.name for operand in operands]))
     source = operands[0].name.partition("#")[0]
@@ -65,6 +69,19 @@ def fold(
     if isinstance(operator, Permute):
         return replace(weight, permuted=operands[0], axes=operator.axes)
     return weight
+
+
+@contextmanager
+def _holding(weight: Weight) -> Iterator[Array]:
+    """A matrix is packed by shifts that are made of it too. They need not read it again."""
+    if (values := _held.get(weight)) is not None:
+        yield values
+        return
+    _held[weight] = values = weight.load()
+    try:
+        yield values
+    finally:
+        _held.pop(weight, None)
 
 
 def _small(weight: Weight, operands: Sequence[Weight]) -> Weight:

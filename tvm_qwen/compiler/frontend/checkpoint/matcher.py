@@ -59,6 +59,8 @@ def _first_few(items: list[str]) -> str:
 
 def finite(values: Array, tensor: Tensor) -> Array:
     """What was read of `tensor`, in float32, if it is all finite."""
+    if values.dtype.name == "bfloat16":  # the upper half of a float32; a cast takes twice as long
+        values = np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     values = values.astype(np.float32, copy=False)
     if not (np.isfinite(values.min()) and np.isfinite(values.max())):
         first = np.unravel_index(np.isfinite(values).argmin(), values.shape)

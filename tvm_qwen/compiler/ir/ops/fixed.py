@@ -3,9 +3,11 @@
 A value x with shift s is held as round(x·2^s).
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,12 +25,32 @@ _NORM_BITS = 20
 MAX_DEPTH = 1 << 22
 ZERO_EXPONENT = -1000
 _CHUNK_ELEMENTS = 1 << 18
+# Beyond four they wait for the interpreter's lock.
+_THREADS = min(4, os.cpu_count() or 1)
+# float64 sums that many squares of magnitudes exactly.
+_EXACT_DEPTH = 1 << 53 - 2 * _NORM_BITS
 
 
 def chunks(x: Array, multiple: int = 1) -> Iterator[slice]:
     """Ranges of the rows of a matrix, each small enough that its temporaries stay in cache."""
     step = max(1, _CHUNK_ELEMENTS // (x.shape[-1] * multiple)) * multiple
     return (slice(start, start + step) for start in range(0, x.shape[-2], step))
+
+
+def map_chunks(function: Callable[[slice], Any], x: Array, multiple: int = 1) -> list[Any]:
+    """`function` of each of the `chunks`, on several cores, which NumPy lets threads have."""
+    ranges, errors = list(chunks(x, multiple)), np.geterr()
+    if len(ranges) == 1:
+        return [function(*ranges)]
+    with ThreadPoolExecutor(_THREADS, initializer=lambda: np.seterr(**errors)) as pool:
+        return list(pool.map(function, ranges))
+
+
+def shifted(x: Array, shifts: Array) -> Array:
+    """`np.ldexp`, which is several times slower than a product wherever that is the same."""
+    if x.dtype != np.float32 or np.abs(shifts).max(initial=0) > 126:
+        return np.asarray(np.ldexp(x, shifts))
+    return np.asarray(x * np.ldexp(np.float32(1), shifts))
 
 
 def exponents(x: Array) -> Array:
@@ -78,7 +100,7 @@ class RowShift(Operator, name="tq.row_shift"):
         if self.norm == "largest" and not balance:
             # Often asked of a transposed view, which chunks would walk against the grain.
             return BITS - exponents(np.maximum(x.max(axis=-1), -x.min(axis=-1)))[..., None]
-        parts = [self._fold_rows(x[..., rows, :], *balance) for rows in chunks(x)]
+        parts = map_chunks(lambda rows: self._fold_rows(x[..., rows, :], *balance), x)
         return np.concatenate(parts, axis=-2)
 
     def _fold_rows(self, x: Array, balance: Array | None = None) -> Array:
@@ -93,9 +115,11 @@ class RowShift(Operator, name="tq.row_shift"):
         if self.norm == "largest":
             return np.asarray(BITS - top)
         # A magnitude that underflows is still rounded up to 1.
-        rounded = np.maximum(np.ceil(np.ldexp(sizes, shifts)), x != 0).astype(np.int64)
-        terms = rounded * rounded if self.norm == "euclidean" else rounded
-        totals = terms.sum(axis=-1, keepdims=True)
+        rounded = shifted(sizes, shifts)
+        np.maximum(np.ceil(rounded, out=rounded), x != 0, out=rounded)
+        wide = rounded.astype(np.float64 if x.shape[-1] <= _EXACT_DEPTH else np.int64)
+        sums = np.einsum("...k,...k", wide, wide) if self.norm == "euclidean" else wide.sum(axis=-1)
+        totals = sums.astype(np.int64)[..., None]
         bits = np.searchsorted(1 << np.arange(63), totals, side="right")
         return np.asarray(shift_for((bits + 1) // 2 if self.norm == "euclidean" else bits, top))
 

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_qwen.compiler.ir.kernel import Element, Operand, literal, reduce
 from tvm_qwen.compiler.ir.operator import Kind, Operator
 from tvm_qwen.compiler.ir.ops.elementwise import Elementwise
-from tvm_qwen.compiler.ir.ops.fixed import chunks, quantize
+from tvm_qwen.compiler.ir.ops.fixed import map_chunks, quantize, shifted
 from tvm_qwen.compiler.ir.ops.indexing import check_indices, checked_index
 from tvm_qwen.compiler.ir.shapes import Expr, Index, TensorType, ceil_div
 from tvm_qwen.schedules.formats import FORMATS
@@ -21,10 +21,16 @@ def in_panels(x: Array, result: TensorType, words: Callable[[slice], Array]) -> 
     """Forms panels of what `words` makes of each range of the vectors in `x`."""
     *batch, _, lines, panel, cell = result.shape
     packed = np.empty(result.shape, result.dtype)
-    for rows in chunks(x, panel):
+
+    def fill(rows: slice) -> None:
         cells = padded(padded(words(rows), -2, panel), -1, lines * cell)
         cells = cells.reshape(*batch, -1, panel, lines, cell)
-        packed[..., rows.start // panel : rows.stop // panel, :, :, :] = cells.swapaxes(-2, -3)
+        panels = packed[..., rows.start // panel : rows.stop // panel, :, :, :]
+        # A cell moves as one element.
+        whole = f"u{cell * packed.itemsize}"
+        panels.view(whole)[:] = np.ascontiguousarray(cells, result.dtype).view(whole).swapaxes(-2, -3)
+
+    map_chunks(fill, x, panel)
     return packed
 
 
@@ -36,7 +42,8 @@ def _pack(
     def words(rows: slice) -> Array:
         part = x[..., rows, :]
         if shifts:
-            part = np.ldexp(part, sum(s if s.shape[-2] == 1 else s[..., rows, :] for s in shifts))
+            first, *others = (s if s.shape[-2] == 1 else s[..., rows, :] for s in shifts)
+            part = shifted(part, sum(others, first))
         return encode(padded(part, -2, result.shape[-2]))
 
     return in_panels(x, result, words)
