@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from harness import Harness
-from release import released_command
+from release import released
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
@@ -19,10 +19,10 @@ def attention(h: Harness) -> None:
     """One layer of Qwen3-0.6B, whose weights push its cache out of the host's between tokens."""
     model = dataclasses.replace(h.models, layers=1, vocabulary=_VOCABULARY).checkpoint()
     flags = "--max-length", _POSITION + 1, "--chunk-rows", 16
-    released = h.scratch / "released-attention"
-    released_command(h.scratch, "compile", model, "-o", released, "--harts", 1, *flags)
+    earlier = h.scratch / "released-attention"
+    released(h, "compile", model, "-o", earlier, "--harts", 1, *flags)
     with h.compiled(model, *flags) as compiled, contextlib.ExitStack() as stack:
-        packages = map(Package.open, (released, compiled.result["package"]))
+        packages = map(Package.open, (earlier, compiled.result["package"]))
         guests = [stack.enter_context(Guest(package)) for package in packages]
         chunks = np.arange(_POSITION).reshape(-1, flags[-1])
         prefill = np.array([[_step(guest, "prefill", rows) for guest in guests] for rows in chunks])

@@ -1,6 +1,7 @@
 """One pass of the ONNX export, at 256 positions."""
 
 import contextlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnxruntime
 
 import tvm_qwen
 from harness import GIB, Finished, Harness, command
+from release import released
 from seeded_models import ROOT
 from time_slices import in_turns
 from tvm_qwen.runner.guest import Guest
@@ -17,17 +19,26 @@ _POSITIONS = 256
 
 
 def forward(h: Harness) -> None:
-    """Compiling and running the export on one hart, with default flags."""
+    """Compiling and running the export with default flags, in turns with the last release."""
+    earlier = h.scratch / "released-forward"
+    before = released(h, "compile", h.models.onnx(), "-o", earlier, "--harts", 1)
     with h.compiled(h.models.onnx()) as compiled:
-        h.figure("compile time", compiled.seconds, "s", at_most=120)
+        h.figure("compile time", compiled.seconds, "s", note=f"the release {before.seconds:.1f} s")
         h.figure("compile memory", compiled.peak_bytes / GIB, "GiB", at_most=4)
         h.figure("model.elf", compiled.result["image_bytes"] / 1e6, "MB", at_most=2)
-        with h.floor.sampling():
-            run = _run(h, compiled, "one")
-        h.speed("the whole run command", _macs(compiled), run.seconds, at_least=12)
-        h.speed("the forward pass", _macs(compiled), run.result["seconds"], at_least=20)
-    h.figure("run memory", run.peak_bytes / GIB, "GiB", at_most=3)
-    h.figure("largest error against ONNX Runtime", _error(h, "one"), at_most=1e-3)
+        for qemu in h.qemus:
+            ours, theirs, flags = [], [], ("--qemu", qemu.path)
+            for _ in range(h.long_rounds):
+                ours.append(_run(h, compiled, "one", *flags))
+                output = h.scratch / "released.npz"
+                theirs.append(released(h, "run", earlier, "-i", _inputs(h), "-o", output, *flags))
+            times = ([run.seconds for run in side] for side in (ours, theirs))
+            h.race("run, a forward pass", "the release", qemu, *times, at_least=1.2)
+            h.figure(f"run memory, {qemu}", ours[0].peak_bytes / GIB, "GiB", at_most=3)
+    shutil.rmtree(earlier)
+    error, earlier_error = _errors(h, "one", "released")
+    note = f"the release {earlier_error:.4g}"
+    h.figure("largest error against ONNX Runtime", error, at_most=1e-3, note=note)
 
 
 def harts(h: Harness) -> None:
@@ -68,7 +79,7 @@ def fp32(h: Harness) -> None:
     with h.compiled(h.models.onnx(), "--numerics", "fp32", harts=2) as compiled, h.floor.sampling():
         seconds, macs = _run(h, compiled, "fp32").result["seconds"], _macs(compiled)
     h.speed("the forward pass on two harts", macs, seconds)
-    h.figure("largest error against ONNX Runtime", _error(h, "fp32"), at_most=1e-3)
+    h.figure("largest error against ONNX Runtime", _errors(h, "fp32")[0], at_most=1e-3)
 
 
 def _package(compiled: Finished) -> str:
@@ -89,8 +100,9 @@ def _inputs(h: Harness) -> Path:
     return path
 
 
-def _run(h: Harness, compiled: Finished, name: str) -> Finished:
-    return command("run", _package(compiled), "-i", _inputs(h), "-o", h.scratch / f"{name}.npz")
+def _run(h: Harness, compiled: Finished, name: str, *flags: object) -> Finished:
+    files = "-i", _inputs(h), "-o", h.scratch / f"{name}.npz"
+    return command("run", _package(compiled), *files, *flags)
 
 
 def _logits(h: Harness, name: str) -> Array:
@@ -98,8 +110,8 @@ def _logits(h: Harness, name: str) -> Array:
         return np.asarray(outputs["logits"])
 
 
-def _error(h: Harness, name: str) -> float:
+def _errors(h: Harness, *names: str) -> list[float]:
     onnxruntime.set_default_logger_severity(3)
     with np.load(_inputs(h)) as inputs:
         (right,) = onnxruntime.InferenceSession(h.models.onnx()).run(["logits"], dict(inputs))
-    return float(np.abs(_logits(h, name) - right).max())
+    return [float(np.abs(_logits(h, name) - right).max()) for name in names]

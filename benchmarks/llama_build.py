@@ -55,7 +55,16 @@ def link(folder: Path, source: Path, program: Path) -> None:
     """Makes a static program of a C file that calls the libraries in `folder`."""
     tree, compiled = _source(folder), program.with_suffix(".o")
     includes = [f"-I{tree / path}" for path in ("include", "ggml/include")]
-    _run(_zig(folder, "cc", *_TARGET), "-O3", "-Wall", *includes, "-c", source, "-o", compiled)
+    _run(
+        _zig(folder, "cc", *_TARGET),
+        "-O3",
+        "-Wno-deprecated",
+        *includes,
+        "-c",
+        source,
+        "-o",
+        compiled,
+    )
     libraries = [folder / "build" / library for library in _LIBRARIES]
     _run(_zig(folder, "c++", *_TARGET), "-O3", "-static", compiled, *libraries, "-o", program)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tvm_qwen
-from harness import Harness
+from harness import Harness, required
 from q4_0 import Q4Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.source import resolve
@@ -23,7 +23,7 @@ from tvm_qwen.system.progress import SILENT
 from tvm_qwen.system.text import aligned
 from tvm_qwen.validation.distributions import TextLikelihood, kl_divergence
 from tvm_qwen.validation.text_inputs import DEFAULT_TOKENS
-from two_layers import COUNTED_VLEN, compiled, counts, required, seeded_prompt
+from two_layers import COUNTED_VLEN, compiled, counts, seeded_prompt
 
 _TRAINED = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 _TEXT = Path(__file__).with_name("held_out.txt")

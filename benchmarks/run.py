@@ -1,13 +1,16 @@
-"""Measures the figures of the performance page, each beside the FMA floor and its target."""
+"""Measures the figures of the performance page, each beside its rivals and its target."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
 from attention import attention
-from decoding import batch, decode, int8, large, memory
+from chart import speed_chart
+from decoding import batch, context, large, memory
 from forward import baseline, forward, fp32, harts, startup
-from harness import Harness
+from generating import generating
+from harness import Harness, NotRunError
+from llama import llama
 from modes import modes, modes_timed, modes_untimed
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from tiles import tiles
@@ -18,14 +21,15 @@ from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from vectors import vectors
 
+# The chart is of these.
+RACES = (forward, generating, llama)
 DEFAULT = (
+    *RACES,
     startup,
     tiles,
-    forward,
     harts,
     baseline,
-    decode,
-    int8,
+    context,
     memory,
     batch,
     large,
@@ -53,6 +57,8 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=FULL_LAYERS, help="fewer, for a quick try")
     parser.add_argument("--qemu10", type=Path, default=ROOT / "build/qemu10", metavar="DIR")
     parser.add_argument("--seed", type=int, default=0, help="draws the shapes that are tuned")
+    parser.add_argument("--rounds", type=int, default=3, help="of each race against a rival")
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg", metavar="FILE")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
@@ -62,13 +68,19 @@ def main() -> int:
     models.mkdir(parents=True, exist_ok=True)
     # Beside the models, since the system's temporary folder may be memory.
     with tempfile.TemporaryDirectory(dir=models) as scratch, fma_floor(toolchain) as floor:
-        harness = Harness(
-            SeededModels(models, args.layers), Path(scratch), floor, args.qemu10, args.seed
-        )
+        seeded, qemu10 = SeededModels(models, args.layers), args.qemu10.absolute()
+        harness = Harness(seeded, Path(scratch), floor, qemu10, args.seed, args.rounds)
         print(f"FMA floor {floor.sample():.1f} ns; models of {args.layers} layers")
-        for section in [SECTIONS[name] for name in args.sections] or DEFAULT:
+        for section in (sections := [SECTIONS[name] for name in args.sections] or DEFAULT):
             print(f"\n{section.__name__}: {section.__doc__}", flush=True)
-            section(harness)
+            try:
+                section(harness)
+            except NotRunError as error:
+                harness.skip(section.__name__, str(error))
+    if {*RACES} <= {*sections} and args.layers == FULL_LAYERS and not harness.not_run:
+        setting = f"Qwen3-0.6B's shapes, one hart of {harness.qemus[0]}"
+        args.chart.write_text(speed_chart(harness.races, setting))
+        print(f"\nDrew {args.chart}")
     failures = {"Missed": harness.missed, "Not run": harness.not_run}
     lines = [f"{kind}: {'; '.join(names)}" for kind, names in failures.items() if names]
     print("", *(lines or ["Every target is met."]), sep="\n")

@@ -21,6 +21,7 @@ _TILES: dict[Numerics, dict[str, tuple[int, int, bool]]] = {
         "11x4, with the columns held": (11, 4, True),
         "1x16, for decoding": (1, 16, True),
     },
+    "fixed-bf16": {"4x8": (4, 8, False), "1x32, for decoding": (1, 32, False)},
     "int8": {"2x32": (2, 32, False), "1x32, for decoding": (1, 32, False)},
     "int4": {"2x32": (2, 32, False), "1x32, for decoding": (1, 32, False)},
 }
@@ -33,7 +34,7 @@ def tiles(h: Harness) -> None:
     with contextlib.ExitStack() as cleanup, h.floor.sampling():
         for numerics, named in _TILES.items():
             slices = [_tile_slice(n, numerics, *tile) for n, tile in enumerate(named.values())]
-            options = CompileOptions(harts=1, numerics=numerics)
+            options = CompileOptions(harts=1, numerics=numerics.removesuffix("-bf16"))
             package = build_slices(h.scratch / numerics, slices, options, toolchain)
             guest = cleanup.enter_context(Guest(package))
             booted |= {f"{numerics} {n}": (s, guest) for n, s in zip(named, slices, strict=True)}

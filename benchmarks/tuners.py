@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import tvm_qwen
 from harness import Harness, command
-from release import released_command
+from release import released
 from tvm_qwen.api.tune import list_tasks
 from tvm_qwen.cli.console import Console
 from tvm_qwen.compiler.extensions import Extensions
@@ -54,33 +54,33 @@ def tuning(h: Harness) -> None:
             flags = "--tasks", task.index, "--trials", _TRIALS, "--seed", h.seed, "--harts", 1
             command("tune", model, "-o", records, *flags)
 
-    released_command(h.scratch, "compile", model, "-o", h.scratch / "thin-release", "--harts", 1)
+    released(h, "compile", model, "-o", h.scratch / "thin-release", "--harts", 1)
     packages = [
         tvm_qwen.Package.open(h.scratch / "thin-release"),
         tvm_qwen.compile(model, h.scratch / "thin-default", harts=1).package,
         tvm_qwen.compile(model, h.scratch / "thin-tuned", harts=1, tuning_records=records).package,
     ]
-    released, default, tuned = _fastest_by_node(packages)
+    earlier, default, tuned = _fastest_by_node(packages)
     for n, size in enumerate(sizes):
-        name, note = "x".join(map(str, size)), f"{released[n] / tuned[n]:.2f}x the release"
+        name, note = "x".join(map(str, size)), f"{earlier[n] / tuned[n]:.2f}x the release"
         gain = default[n] / tuned[n]
         h.figure(f"{name}, over the default", gain, "x", at_least=1 - _NOISE, note=note)
     mean = statistics.geometric_mean
-    h.figure("the default, over the release", mean(released / default), "x")
+    h.figure("the default, over the release", mean(earlier / default), "x")
     h.figure("tuned, over the default", mean(default / tuned), "x")
-    h.figure("tuned, over the release", mean(released / tuned), "x", at_least=1.25)
+    h.figure("tuned, over the release", mean(earlier / tuned), "x", at_least=1.25)
 
 
 def trials(h: Harness) -> None:
     """How long 48 trials take on the first of those MatMuls, against the last release's."""
     model = _matmuls(h.scratch / "first.onnx", _thin_sizes(h.seed)[:1])
     words = "tune", model, "--tasks", 0, "--trials", _TRIALS, "--harts", 1
-    released = released_command(h.scratch, *words, "-o", h.scratch / "release.jsonl")
+    earlier = released(h, *words, "-o", h.scratch / "release.jsonl").seconds
     for objective, most in (("time", 1), ("instructions", 0.5)):
         done = command(*words, "-o", h.scratch / f"{objective}.jsonl", "--objective", objective)
-        note = f"{done.result['trials_measured']} in {done.seconds:.0f} s; release {released:.0f} s"
+        note = f"{done.result['trials_measured']} in {done.seconds:.0f} s; release {earlier:.0f} s"
         name = f"{_TRIALS} trials under {objective}"
-        h.figure(name, done.seconds / released, "x release", at_most=most, note=note)
+        h.figure(name, done.seconds / earlier, "x release", at_most=most, note=note)
 
 
 def searching(h: Harness) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from harness import Harness, command
-from seeded_models import ROOT
 from tvm_qwen.package.package import Package
 
 PROMPT_TOKENS = 64
@@ -34,10 +32,3 @@ def counts(package: Package, qemu: Path) -> dict[str, Any]:
     """What `generate --count-instructions` gives for a prompt and one decoded token."""
     prompt = "--prompt-ids", seeded_prompt(0, PROMPT_TOKENS), "--max-new-tokens", 2, "--seed", 0
     return command("generate", package.path, *prompt, "--count-instructions", "--qemu", qemu).result
-
-
-def required(*words: object) -> Path | None:
-    """The program that scripts/require.sh provides. If it cannot, it has said why."""
-    line = [str(word) for word in (ROOT / "scripts/require.sh", *words)]
-    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
-    return None if done.returncode else Path(done.stdout.strip())

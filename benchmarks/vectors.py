@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from core_model import cycles, inner_loop
-from harness import Harness
+from harness import Harness, required
 from tvm_qwen.generation.answer import Completion
 from tvm_qwen.generation.engine import Engine
 from tvm_qwen.generation.sampling import Sampling
@@ -14,7 +14,7 @@ from tvm_qwen.package.metadata import IMAGE
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.tiles import tiles_by_kernel
 from tvm_qwen.runner.qemu import find_qemu, qemu_version_text
-from two_layers import COUNTED_VLEN, PROMPT_TOKENS, compiled, counts, required, seeded_prompt
+from two_layers import COUNTED_VLEN, PROMPT_TOKENS, compiled, counts, seeded_prompt
 
 _TIMED_VLEN = 1024
 _MOST_INSTRUCTIONS = {

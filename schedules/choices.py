@@ -11,7 +11,14 @@ from tvm_qwen.schedules.formats import FORMATS
 from tvm_qwen.schedules.formats.bfloat import BFLOAT
 from tvm_qwen.schedules.formats.fixed import FIXED
 from tvm_qwen.schedules.formats.format import WeightFormat
-from tvm_qwen.schedules.tiles.registry import cheapest_size, fitted_size, is_fast, is_portable, is_scalar, tile_sizes
+from tvm_qwen.schedules.tiles.registry import (
+    cheapest_size,
+    fitted_size,
+    is_fast,
+    is_portable,
+    is_scalar,
+    tile_sizes,
+)
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
@@ -223,7 +230,9 @@ class Overridden(Chooser):
         return self._around(shapes, tiles, panel)
 
     def for_bfloat(self, shapes: Sequence[MatmulShape]) -> Numerics:
-        if self._given and not is_fast(self.target, TileShape(BFLOAT, *self._given, self._given[1])):
+        if self._given and not is_fast(
+            self.target, TileShape(BFLOAT, *self._given, self._given[1])
+        ):
             return shapes[0].numerics
         return super().for_bfloat(shapes)
 

@@ -1,7 +1,8 @@
 #!/bin/sh
 # Provides what pip cannot: `require.sh qemu`, `require.sh gcc`, or `require.sh venv PYTHON`.
 # Installs it where apt can be used, saying so first. Elsewhere, prints the command to run.
-# `require.sh qemu10 [DIR]` and `require.sh llvm-mca` are for the benchmark, and print the program.
+# `qemu10 [DIR]`, `qemu-user`, `qemu10-user [DIR]` and `llvm-mca` are for the benchmark, and print
+# the program.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
@@ -51,7 +52,7 @@ require_qemu() {
     fi
 }
 
-is_qemu10() { "$1" --version 2>/dev/null | grep -Eq '^QEMU emulator version [1-9][0-9]+\.'; }
+is_qemu10() { "$1" --version 2>/dev/null | grep -Eq ' version [1-9][0-9]+\.'; }
 
 # Downloads PACKAGE of Debian 12's backports into DIR, with whatever it needs that is not installed.
 # apt gets a source list and a state of its own there, so this needs no root and changes nothing.
@@ -71,20 +72,21 @@ download_backport() {
     apt-get install --download-only --no-install-recommends -t bookworm-backports "$@"
 }
 
+# require_qemu10 DIR PROGRAM PACKAGE
 # Unpacks QEMU 10 into DIR, beside the system's own, unless that one is as new.
 require_qemu10() {
-    if is_qemu10 qemu-system-riscv64; then
-        command -v qemu-system-riscv64
+    if is_qemu10 "$2"; then
+        command -v "$2"
         return
     fi
     mkdir -p "$1"
     folder=$(CDPATH='' cd -- "$1" && pwd)
-    program=$folder/qemu-system-riscv64
+    program=$folder/$2
     if ! is_qemu10 "$program"; then
         echo "QEMU 10 is missing. Unpacking it into $folder." >&2
         downloads=$(mktemp -d)
         trap 'rm -rf "$downloads"' EXIT
-        download_backport qemu-system-riscv "$downloads" >&2
+        download_backport "$3" "$downloads" >&2
         for package in "$downloads"/archives/*.deb; do dpkg -x "$package" "$folder"; done
         cat >"$program" <<'END'
 #!/bin/sh
@@ -92,12 +94,20 @@ here=$(dirname "$(readlink -f "$0")")
 for libraries in "$here"/usr/lib/*-linux-* "$here"/lib/*-linux-*; do
     export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 done
-exec "$here/usr/bin/qemu-system-riscv64" "$@"
+exec "$here/usr/bin/$(basename "$(readlink -f "$0")")" "$@"
 END
         chmod +x "$program"
         is_qemu10 "$program" || stop "$program --version does not run, or is older than 10."
     fi
     echo "$program"
+}
+
+require_qemu_user() {
+    if ! has qemu-riscv64; then
+        has apt-get || stop "User-mode QEMU is missing. Install it so that qemu-riscv64 is on PATH."
+        apt_install "User-mode QEMU" qemu-user >&2
+    fi
+    command -v qemu-riscv64
 }
 
 # The benchmark's model of a core is that of LLVM 22; other versions have other models, or none.
@@ -131,11 +141,14 @@ require_venv() {
     apt_install "Python's venv module" "python$version-venv"
 }
 
+backports=${2:-$(dirname "$0")/../build/qemu10}
 case ${1-} in
     qemu) require_qemu ;;
-    qemu10) require_qemu10 "${2:-$(dirname "$0")/../build/qemu10}" ;;
+    qemu10) require_qemu10 "$backports" qemu-system-riscv64 qemu-system-riscv ;;
+    qemu-user) require_qemu_user ;;
+    qemu10-user) require_qemu10 "$backports" qemu-riscv64 qemu-user ;;
     llvm-mca) require_llvm_mca ;;
     gcc) require_gcc ;;
     venv) require_venv "$2" ;;
-    *) stop "usage: $0 qemu | qemu10 [DIR] | llvm-mca | gcc | venv PYTHON" ;;
+    *) stop "usage: $0 qemu | qemu10 [DIR] | qemu-user | qemu10-user [DIR] | llvm-mca | gcc | venv PYTHON" ;;
 esac

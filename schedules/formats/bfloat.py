@@ -108,7 +108,9 @@ for (int i = 0; i < ROWS; i++) {{
         column, k = np.divmod(np.flatnonzero(plain != scaled), depth)
 
         cells = np.zeros((len(weights), self.rhs_lines(self.lhs_lines(depth))), "<i8")
-        headers, lines, lists = np.split(cells, HEADER_LINES + np.array([0, depth // SLOTS]), axis=1)
+        headers, lines, lists = np.split(
+            cells, HEADER_LINES + np.array([0, depth // SLOTS]), axis=1
+        )
         slots = lines.view("<u2")
         np.bitwise_xor(plain.view(np.uint16), BIAS, out=slots)
         exceptions = weights[column, k]

@@ -219,7 +219,9 @@ def _int8_body(r: Routine, tile: TileShape) -> None:
                 if (home := homes[i * tile.columns + j]) in kept:
                     r.add_to(kept[home], lane)
                 else:
-                    r.emit(f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}")
+                    r.emit(
+                        f"ld {r.t0}, {home}", f"add {r.t0}, {r.t0}, {lane}", f"sd {r.t0}, {home}"
+                    )
     r.advance(RHS, tile.panel * 4)
     r.emit(f"bne {LHS}, {END}, 1b", *(store_word(total, home) for home, total in kept.items()))
 

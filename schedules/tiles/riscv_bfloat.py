@@ -6,8 +6,8 @@ If xk is that word shifted down by k slots, then uk = xk - B·x(k+1), and so mod
     a0·u0 + a1·u1 + a2·u2 + a3·u3 = a0·x0 + (a1 - B·a0)·x1 + (a2 - B·a1)·x2 + (a3 - B·a2)·x3
 
 The brackets are the same for every column. They meet the xk in Winograd's product, which the host
-can do with no copy of a register. Its excess for the column is in the header. That for the row comes
-off together with the slots' bias, as the sum of one more column, of zero weights.
+can do with no copy of a register. Its excess for the column is in the header. That for the row
+comes off together with the slots' bias, as the sum of one more column, of zero weights.
 """
 
 import itertools

@@ -38,3 +38,14 @@ def test_column_maxima_of_a_stored_tensor(dtype, tmp_path):
     save_file({"lm_head.weight": values}, tmp_path / "model.safetensors")
     (tensor,) = stored_tensors(tmp_path).values()
     np.testing.assert_array_equal(tensor.column_maxima(), np.abs(np.float32(values)).max(axis=0))
+
+
+def test_packing_a_weight_by_its_own_shifts_reads_it_once():
+    values, loads = np.random.default_rng(0).standard_normal((500, 600), np.float32), []
+    graph = Graph("forward")
+    weight = graph.weight(Weight("w", values.shape, "float32", lambda: loads.append(1) or values))
+    y = graph.apply(MatMul(), graph.input("x", (4, 500), "float32"), weight)
+    calls = design(Model([graph.finish({"y": y})]), CompileOptions(harts=1)).calls
+    loads.clear()
+    max(calls.weights, key=lambda each: each.nbytes).load()
+    assert len(loads) == 1

@@ -192,3 +192,11 @@ def test_default_tiles_are_assembly_and_oversized_ones_are_not():
 
     assert language(WINOGRAD, 4, 8, 16) == language(int8.INT8, 2, 16, 16) == "assembly"
     assert language(WINOGRAD, 9, 10, 10) == language(WINOGRAD, 4, 8, 16, board="host") == "c"
+
+
+def test_a_matrix_by_its_own_transpose():
+    """Its scores need no balance, so both operands are packed into one buffer."""
+    graph, a = Graph("forward"), np.float32([[1, 2], [3, 4]])
+    x = graph.input("a", a.shape, "float32")
+    function = graph.finish({"c": graph.apply(MatMul("scores"), x, graph.transpose(x))})
+    np.testing.assert_array_equal(run_function(function, {"a": a})["c"], a @ a.T)

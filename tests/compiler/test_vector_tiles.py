@@ -27,7 +27,9 @@ from tvm_qwen.target.board import VLENS
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
-VARIANTS = [format for name, format in FORMATS.items() if name not in numerics_names()]
+# test_bfloat.py has the one format whose operands cannot be drawn word by word.
+CHECKED = {name: format for name, format in FORMATS.items() if format.is_for_boards}
+VARIANTS = [format for name, format in CHECKED.items() if name not in numerics_names()]
 
 
 def check_at_boot(target, sizes, folder, edit=lambda source: source):
@@ -95,7 +97,7 @@ def default_tiles(target, numerics, rows=64, columns=1024):
 
 
 @pytest.mark.parametrize("vlen", VLENS)
-@pytest.mark.parametrize("numerics", list(FORMATS))
+@pytest.mark.parametrize("numerics", list(CHECKED))
 def test_defaults_are_vector_tiles_that_pad_little(numerics, vlen):
     target = Target.of(vlen=vlen)
     searched = search_sizes(target, FORMATS[numerics])

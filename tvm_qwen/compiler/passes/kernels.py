@@ -123,7 +123,8 @@ def _describe(
         sizes = math.prod(batch), rows, columns, operator.depth
         shape = MatmulShape(operator.numerics, *sizes, arguments[1] in function.weights)
         attributes: dict[str, object] = {"matmul_shape": shape, "matmul_plan": operator.plan}
-        if len(arguments) == len(set(arguments)) == 2 and (loops := loop_count(operator.tile, operator.lines)):
+        has_two_buffers = len(arguments) == len(set(arguments)) == 2
+        if has_two_buffers and (loops := loop_count(operator.tile, operator.lines)):
             attributes |= {
                 "tile": intrinsic(operator.tile, operator.block_lines),
                 "tile_loops": loops,

@@ -110,7 +110,9 @@ def _match_weights(
         # What an adapter has changed is no longer as short as its file's type.
         parts = matcher.taken[first:]
         is_bfloat = all(isinstance(part, StoredTensor) and part.dtype == "BF16" for part in parts)
-        weights[key] = Weight(key, shape, "float32", load, column_maxima=maxima, is_bfloat=is_bfloat)
+        weights[key] = Weight(
+            key, shape, "float32", load, column_maxima=maxima, is_bfloat=is_bfloat
+        )
     matcher.check(f"The tensors in {folder} do not fit its config.json")
     return weights
 

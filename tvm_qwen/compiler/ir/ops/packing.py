@@ -24,11 +24,10 @@ def in_panels(x: Array, result: TensorType, words: Callable[[slice], Array]) -> 
 
     def fill(rows: slice) -> None:
         cells = padded(padded(words(rows), -2, panel), -1, lines * cell)
-        cells = cells.reshape(*batch, -1, panel, lines, cell)
+        cells = np.ascontiguousarray(cells, result.dtype).reshape(*batch, -1, panel, lines, cell)
         panels = packed[..., rows.start // panel : rows.stop // panel, :, :, :]
-        # A cell moves as one element.
-        whole = f"u{cell * packed.itemsize}"
-        panels.view(whole)[:] = np.ascontiguousarray(cells, result.dtype).view(whole).swapaxes(-2, -3)
+        whole = f"u{cell * packed.itemsize}"  # so that a cell moves as one element
+        panels.view(whole)[:] = cells.view(whole).swapaxes(-2, -3)
 
     map_chunks(fill, x, panel)
     return packed
