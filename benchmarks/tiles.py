@@ -22,7 +22,7 @@ _TILES: dict[Numerics, dict[str, tuple[int, int, bool]]] = {
         "1x16, for decoding": (1, 16, True),
     },
     "fixed-bf16": {"4x8": (4, 8, False), "1x32, for decoding": (1, 32, False)},
-    "int8": {"2x32": (2, 32, False), "1x32, for decoding": (1, 32, False)},
+    "int8": {"2x16": (2, 16, False), "1x32, for decoding": (1, 32, False)},
     "int4": {"2x32": (2, 32, False), "1x32, for decoding": (1, 32, False)},
 }
 

@@ -65,7 +65,7 @@ for (int64_t group = 0; group < lines / {GROUP // 2}; group++) {{
     )
 
     def default_tile(self, rows: int, columns: int) -> tuple[int, int]:
-        return min(rows, 2), 32 if columns >= _WIDE_COLUMNS else 16
+        return min(rows, 2), 32 if rows == 1 and columns >= _WIDE_COLUMNS else 16
 
     def encode(self, columns: Array, importance: Array | None = None) -> Array:
         groups = columns.reshape(*columns.shape[:-1], -1, GROUP)
