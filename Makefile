@@ -24,7 +24,7 @@ lint: install-$(FROM)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# BENCH="decode int8 --models DIR" picks sections, and says where the seeded models are kept.
+# BENCH="generating modes --models DIR" picks sections, and says where the seeded models are kept.
 bench: setup
 	$(BIN)/python benchmarks/run.py $(BENCH)
 
