@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -98,3 +99,14 @@ def test_generating_from_a_package_does_not_import_tvm(roomy):
         "assert 'tvm' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, roomy.path], check=True)
+
+
+@pytest.mark.parametrize("place", [0, 0.5], ids=["the header, which stops the boot", "a weight"])
+def test_damaged_weights_are_named_before_any_token(command, roomy, tmp_path, place):
+    folder, memory = shutil.copytree(roomy.path, tmp_path / "package"), roomy.memory_map
+    with (folder / "weights.bin").open("r+b") as file:
+        file.seek(memory.weights.address - memory.ram.address + int(place * memory.weights.size))
+        file.write(b"damaged")
+    status, out, err = command(folder, "--prompt", "Once")
+    assert (status, out) == (2, "")
+    assert "weights.bin is damaged" in err

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Unpack
 
-from tvm_qwen.api.cache import PackageOrModel, package_for
+from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
 from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.generation.answer import Completion, Token
 from tvm_qwen.generation.chat import Chat
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, PromptLike, in_order
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.measure.generation_profile import GenerationProfile
-from tvm_qwen.package.package import Package
+from tvm_qwen.package.package import Package, opening
 from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
@@ -52,6 +52,7 @@ def generate(
 
     def watched(tokens: Iterable[Token]) -> Iterator[Token]:
         for token in tokens:
+            verified()
             on_token(token)
             yield token
 
@@ -60,8 +61,9 @@ def generate(
     )
     check_boot_flags(boot, count_instructions=count_instructions)
     progress = _NotingOnce(progress)
-    package, completions = _language_package(source, progress, flags), Completions()
+    completions = Completions()
     with (
+        _opening(source, progress, flags) as (package, verified),
         Engine(
             package,
             profile=profile,
@@ -122,6 +124,15 @@ class _NotingOnce:
         if message not in self._noted:
             self._noted.add(message)
             self._progress.note(message)
+
+
+def _opening(
+    source: PackageOrModel, progress: Progress, flags: CompileFlags
+) -> contextlib.AbstractContextManager[tuple[Package, Callable[[], None]]]:
+    """Only a package that is given by its path is still to be checked."""
+    if isinstance(source, Package) or flags or not is_package(source):
+        return contextlib.nullcontext((_language_package(source, progress, flags), lambda: None))
+    return opening(source)
 
 
 def _language_package(source: PackageOrModel, progress: Progress, flags: CompileFlags) -> Package:

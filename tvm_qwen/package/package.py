@@ -2,14 +2,16 @@
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_qwen.package.checksum import Checksum, checksum
-from tvm_qwen.package.metadata import JSON, METADATA, Metadata, NewerFormatError, parse
+from tvm_qwen.package.metadata import JSON, METADATA, WEIGHTS, Metadata, NewerFormatError, parse
 from tvm_qwen.package.program import Program
-from tvm_qwen.system.errors import InputError, reading
+from tvm_qwen.system.errors import InputError, TvmQwenError, reading
 from tvm_qwen.system.schema import SchemaError
 from tvm_qwen.target.board import BoardSpec
 from tvm_qwen.target.memory_map import MemoryMap
@@ -28,12 +30,9 @@ class Package:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Package":
         """Reads the metadata, and checks every file against it."""
-        folder = Path(path)
-        with reading(folder):
-            metadata = read_metadata(folder)
-            for name, expected in metadata.files.items():
-                _verify(folder, name, expected)
-        return cls(folder, metadata)
+        package = _open_but_for_weights(Path(path))
+        _verify_weights(package)
+        return package
 
     def read_file(self, name: str) -> bytes | None:
         """One of the files that were checked, or None if the package was built without it."""
@@ -69,6 +68,37 @@ class Package:
         return self.metadata.extras
 
 
+@contextmanager
+def opening(path: str | os.PathLike[str]) -> Iterator[tuple[Package, Callable[[], None]]]:
+    """As `Package.open`, but the weights are hashed while the guest boots and begins its work.
+
+    The function waits for that, and must be called before any result is passed on. If the block
+    fails, damaged weights are named as the cause.
+    """
+    package = _open_but_for_weights(Path(path))
+    with ThreadPoolExecutor(1) as pool:
+        verified = pool.submit(_verify_weights, package).result
+        try:
+            yield package, verified
+        except TvmQwenError:
+            verified()
+            raise
+        verified()
+
+
+def _open_but_for_weights(folder: Path) -> Package:
+    with reading(folder):
+        metadata = read_metadata(folder)
+        for name, expected in metadata.files.items():
+            _verify(folder, name, expected, by_size_alone=name == WEIGHTS)
+    return Package(folder, metadata)
+
+
+def _verify_weights(package: Package) -> None:
+    with reading(package.path):
+        _verify(package.path, WEIGHTS, package.metadata.files[WEIGHTS])
+
+
 def read_metadata(folder: Path) -> Metadata:
     """A package's metadata, with no look at its other files."""
     path = folder / METADATA
@@ -87,11 +117,11 @@ def read_metadata(folder: Path) -> Metadata:
         raise InputError(f"{path} is damaged: {error}; {_REMEDY}") from None
 
 
-def _verify(folder: Path, name: str, expected: Checksum) -> None:
+def _verify(folder: Path, name: str, expected: Checksum, *, by_size_alone: bool = False) -> None:
     path, size = folder / name, _size_of(folder, name)
     if size != expected.size:
         problem = f"it has {size:,} bytes instead of {expected.size:,}"
-    elif checksum(path) != expected:
+    elif not by_size_alone and checksum(path) != expected:
         problem = f"its checksum is not the one in {METADATA}"
     else:
         return
