@@ -33,8 +33,8 @@ def test_a_package_counts_its_matrices_and_its_cache(cli, language):
     per_seen = 2 * sizes.layers * sizes.queries
     assert decode["macs"] == sizes.body + sizes.head + 41 * per_seen
     assert prefill["macs"] == 40 * sizes.body + sizes.head + sum(range(41)) * per_seen
-    # Panels are padded, and fixed point has shifts.
-    assert 1 <= decode["weight_bytes"] / (4 * (sizes.body + sizes.head)) < 1.4
+    # Its weights are BF16. Panels are padded, and each column has a header and a list.
+    assert 1 <= decode["weight_bytes"] / (2 * (sizes.body + sizes.head)) < 2
     assert 1 <= decode["cache_bytes"] / (41 * 8 * sizes.layers * sizes.keys) < 1.5
     assert prefill["cache_bytes"] == decode["cache_bytes"] // 41 * (16 + 32 + 40)
     assert decode["bytes"] == decode["weight_bytes"] + decode["cache_bytes"]
