@@ -141,7 +141,7 @@ require_venv() {
     apt_install "Python's venv module" "python$version-venv"
 }
 
-backports=${2:-$(dirname "$0")/../build/qemu10}
+backports=${2:-${0%require.sh}../build/qemu10}
 case ${1-} in
     qemu) require_qemu ;;
     qemu10) require_qemu10 "$backports" qemu-system-riscv64 qemu-system-riscv ;;
