@@ -96,7 +96,7 @@ def test_generating_from_a_package_does_not_import_tvm(roomy):
     script = (
         "import sys; from tvm_qwen.cli.main import main;"
         "assert main(['generate', sys.argv[1], '--prompt=a', '--max-new-tokens=2']) == 0;"
-        "assert 'tvm' not in sys.modules"
+        "assert not {'tvm', 'jinja2', 'elftools'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, roomy.path], check=True)
 

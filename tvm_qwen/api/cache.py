@@ -9,7 +9,6 @@ from typing import Unpack
 
 import filelock
 
-from tvm_qwen.api.cache_key import CacheKey
 from tvm_qwen.compiler.frontend.source import resolve, with_defaults
 from tvm_qwen.compiler.options import CompileFlags, CompileOptions
 from tvm_qwen.package.metadata import IMAGE, METADATA
@@ -76,6 +75,8 @@ def clear() -> None:
 
 
 def _cached(model: Path, flags: CompileFlags, progress: Progress) -> Package:
+    from tvm_qwen.api.cache_key import CacheKey
+
     flags = with_defaults(model, flags)
     options = CompileOptions(**flags)
     # Settled once, since what `auto` means can change too.

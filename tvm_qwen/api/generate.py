@@ -4,12 +4,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from tvm_qwen.api.cache import PackageOrModel, is_package, package_for
 from tvm_qwen.compiler.options import CompileFlags
 from tvm_qwen.generation.answer import Completion, Token
-from tvm_qwen.generation.chat import Chat
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, PromptLike, in_order
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.measure.generation_profile import GenerationProfile
@@ -17,6 +16,9 @@ from tvm_qwen.package.package import Package, opening
 from tvm_qwen.runner.boot_flags import BootFlags, check_boot_flags
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    from tvm_qwen.generation.chat import Chat
 
 
 class Completions(list[Completion]):
@@ -96,8 +98,10 @@ def chat(
     verbose: bool = False,
     progress: Progress = SILENT,
     **flags: Unpack[CompileFlags],
-) -> Iterator[Chat]:
+) -> Iterator["Chat"]:
     """A conversation, whose guest runs until the `with` block ends."""
+    from tvm_qwen.generation.chat import Chat
+
     boot = BootFlags(
         qemu=qemu, machine=machine, serial=serial, baud=baud, timeout=timeout, verbose=verbose
     )

@@ -21,7 +21,6 @@ from tvm_qwen.system.process import describe_exit, supervised
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import decode_text
 from tvm_qwen.system.whole_file import whole_file
-from tvm_qwen.target.audit import audit
 from tvm_qwen.target.board import Board
 from tvm_qwen.target.cpu import RUNTIME_FEATURES, VECTOR_FEATURES, Cpu, resolve_cpu
 from tvm_qwen.target.flags import INCLUDE_FLAGS, Family, compile_flags, link_flags, loosens_floats
@@ -123,6 +122,8 @@ class Toolchain:
             image = (scratch / "model.elf").read_bytes()
             parts = {name.removesuffix(".o"): (scratch / name).read_bytes() for name in objects}
         if self.board.isa != "host":
+            from tvm_qwen.target.audit import audit
+
             implied = functools.partial(self._extensions, self.cpu)
             audit(image, parts, self.board, self.cpu.extensions, implied, progress)
         return image
