@@ -4,8 +4,9 @@ import contextlib
 import math
 import random
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -90,21 +91,25 @@ def searching(h: Harness) -> None:
     target = setup.options.resolve_target()
     designs, default = task.designs(Recorded(target), ()), task.slice(target, "instructions")
     everything, ratios = designs.everything(), dict[Trace, float]()
+
+    def count(traces: Sequence[Trace]) -> list[float]:
+        """Breeding can keep a block that was cut to fit, and so reach a few more candidates."""
+        if new := [trace for trace in traces if trace not in ratios]:
+            ratios.update({r.trace: r.ratio for r, _ in measure(setup, default, new, 1)})
+        return [ratios[trace] for trace in traces]
+
     with Console() as console:
         for first in range(0, len(everything), _CANDIDATES_AN_IMAGE):
             console.advance("Counting", first, len(everything))
-            batch = everything[first : first + _CANDIDATES_AN_IMAGE]
-            ratios |= {r.trace: r.ratio for r, _ in measure(setup, default, batch, 1)}
+            count(everything[first : first + _CANDIDATES_AN_IMAGE])
+    seeds, tuners = range(h.seed, h.seed + _SEEDS), get_args(Tuner)
+    found = {tuner: [_replayed(designs, count, tuner, seed) for seed in seeds] for tuner in tuners}
     best = min(ratios.values())
     near = sum(ratio <= 1.02 * best for ratio in ratios.values())
     note = f"{near} within 2% of the best, which gains {1 / best:.3f}x"
     h.figure(f"candidates of {task.name}", len(ratios), at_least=1000, note=note)
 
-    def excess(tuner: Tuner) -> list[float]:
-        seeds = range(h.seed, h.seed + _SEEDS)
-        return [100 * (_replayed(designs, ratios, tuner, seed) / best - 1) for seed in seeds]
-
-    learned, drawn = excess("xgb"), excess("random")
+    learned, drawn = ([100 * (r / best - 1) for r in found[name]] for name in ("xgb", "random"))
     for name, each, most in (("XGBoost", learned, 2), ("random search", drawn, None)):
         note = f"by seed: {', '.join(f'{percent:.2f}' for percent in each)}"
         h.figure(f"{name} over the best, at worst", max(each), "%", at_most=most, note=note)
@@ -139,12 +144,15 @@ def shipped(h: Harness) -> None:
                     h.figure(f"{stage} with records, {name}", gain, "x", note=note)
 
 
-def _replayed(designs: Designs, ratios: Mapping[Trace, float], tuner: Tuner, seed: int) -> float:
+def _replayed(
+    designs: Designs, count: Callable[[Sequence[Trace]], list[float]], tuner: Tuner, seed: int
+) -> float:
     """The best ratio that a search finds, in the batches of `tune`."""
     search, best = Search(designs, tuner, Learner(), seed), 1.0
     search.learn([(designs.defaults[0], 1.0)])
     for _ in range(_TRIALS // BATCH):
-        batch = [(trace, ratios[trace]) for trace in search.propose(BATCH)]
+        traces = search.propose(BATCH)
+        batch = list(zip(traces, count(traces), strict=True))
         search.learn(batch)
         best = min([best, *(ratio for _, ratio in batch)])
     return best
