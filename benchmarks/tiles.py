@@ -18,7 +18,7 @@ _TILES: dict[Numerics, dict[str, tuple[int, int, bool]]] = {
         "3x4, in the integer registers": (3, 4, False),
         "4x8, in the float registers too": (4, 8, False),
         "4x8 with Winograd's product": (4, 8, True),
-        "11x4, with the columns held": (11, 4, True),
+        "10x4, with the columns held": (10, 4, True),
         "1x16, for decoding": (1, 16, True),
     },
     "fixed-bf16": {"4x8": (4, 8, False), "1x32, for decoding": (1, 32, False)},

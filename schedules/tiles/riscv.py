@@ -38,6 +38,8 @@ END = LINES
 _PAIRS_IN_HOST_REGISTERS = 4
 # Under QEMU 7.2: a load in pairs of products, and what each pair too many adds to a tile's time.
 _LOAD, _SPILL = 3, 0.1
+# Shorter runs of loads cost as much as a pair too many.
+_SHORTEST_GOOD_RUN = 5
 # Of both files, less the stack pointer, the arguments and the temporaries.
 _REGISTERS_FOR_DATA = 55
 _MOST_ROWS = 14
@@ -87,9 +89,11 @@ def _int32_costs() -> dict[Size, float]:
     """In pairs of products, for the sizes that leave registers for three loads in a run."""
     costs = {}
     for rows, columns in itertools.product(range(1, _MOST_ROWS + 1), _COLUMNS):
-        held = min(rows, columns)
-        if rows * columns + (2 * held + 3) * _lines_held(held) <= _REGISTERS_FOR_DATA:
+        held, passing = sorted((rows, columns))
+        room = (_REGISTERS_FOR_DATA - rows * columns) // _lines_held(held) - 2 * held
+        if room >= 3:
             spills = 1 + _SPILL * max(0, held - _PAIRS_IN_HOST_REGISTERS)
+            spills += _SPILL * (room < min(passing, _SHORTEST_GOOD_RUN))
             costs[rows, columns] = (rows * columns + _LOAD * (rows + columns)) * spills
     return costs
 
