@@ -3,6 +3,13 @@
 Such a weight has 8 significant bits, so nearly all of a column is an int16 times one power of two.
 The one in a hundred that is too small or too large for that is an exception, and is held as a
 small float. A list of them lets a tile take every weight for an int16 at first, and mend its sums.
+
+The left operand is as in `fixed`. A column has 64 bits in each of these lines:
+
+    1       its shift, then one more than the length of its list, or 0 if that had too little room
+    1       its excess in Winograd's product
+    K / 4   four slots, of which an ordinary one stands for (slot - BIAS) << shift
+    K / 24  its list: an exception's k, then how much larger it is than an ordinary slot of its bits
 """
 
 from typing import Any
@@ -54,30 +61,17 @@ class Bfloat(EncodedFormat):
     lhs_cell = rhs_cell = 2
     step, rhs_lines_per_step = SLOTS, HEADER_LINES + 2
 
-    layout = f"""\
-  lhs [lines][ROWS][2]        as in `fixed`; `lines` is even
-  rhs [1][panel][2]           a column's shift in {SHIFT_BITS} bits, then one more than the length \
-of its
-                              list, or 0 if its exceptions were too many to list
-      [1][panel][2]           its excess in Winograd's product
-      [lines / 2][panel][2]   {SLOTS} of its slots, as uint16_t
-      [...][panel][2]         its list: an exception's k in {PLACE_BITS} bits, then how much \
-larger it is
-                              than an ordinary slot of the same bits
-
-An ordinary slot stands for (slot - {BIAS}) << shift. An exception's is odd and below \
-{EXCEPTIONS_END:#x}."""
     loops = f"""\
 for (int i = 0; i < ROWS; i++) {{
   for (int j = 0; j < COLUMNS; j++) {{
     int shift = rhs[j * 2] & {(1 << SHIFT_BITS) - 1};
     for (int64_t k = 0; k < lines * 2; k++) {{
-      int64_t slot = (uint16_t)(rhs[(({HEADER_LINES} + k / 4) * panel + j) * 2 + k / 2 % 2] \
->> k % 2 * 16);
+      int32_t word = rhs[(({HEADER_LINES} + k / 4) * panel + j) * 2 + k / 2 % 2];
+      int64_t slot = (uint16_t)(word >> k % 2 * 16);
       uint64_t weight = (uint64_t)(slot - {BIAS}) << shift;
       if (slot % 2 && slot < {EXCEPTIONS_END:#x}) {{
-        weight = (uint64_t)(slot / 2 % {1 << MANTISSA_BITS} - {MANTISSA_BIAS}) << \
-(slot >> {1 + MANTISSA_BITS});
+        int64_t mantissa = slot / 2 % {1 << MANTISSA_BITS} - {MANTISSA_BIAS};
+        weight = (uint64_t)mantissa << (slot >> {1 + MANTISSA_BITS});
       }}
       sums[i * COLUMNS + j] += (uint64_t)lhs[(k / 2 * ROWS + i) * 2 + k % 2] * weight;
     }}
@@ -108,9 +102,7 @@ for (int i = 0; i < ROWS; i++) {{
         column, k = np.divmod(np.flatnonzero(plain != scaled), depth)
 
         cells = np.zeros((len(weights), self.rhs_lines(self.lhs_lines(depth))), "<i8")
-        headers, lines, lists = np.split(
-            cells, HEADER_LINES + np.array([0, depth // SLOTS]), axis=1
-        )
+        headers, lines, lists = np.hsplit(cells, [HEADER_LINES, HEADER_LINES + depth // SLOTS])
         slots = lines.view("<u2")
         np.bitwise_xor(plain.view(np.uint16), BIAS, out=slots)
         exceptions = weights[column, k]

@@ -65,7 +65,7 @@ class WeightFormat(ABC):
     # Expressions over tq_tile_check.h, for any word that `line` of each operand may hold.
     any_lhs: str
     any_rhs: str
-    # Whether it has those, so that a board's own tile for it can be checked.
+    # Whether it has those and a `layout`, so that a board's own tile for it can be checked.
     is_for_boards = True
 
     @property

@@ -100,6 +100,14 @@ def test_products_and_rows_have_the_bits_of_pairs(from_pairs, flags):
         assert found.tobytes() == from_pairs[name].tobytes(), name
 
 
+def test_the_plain_loops_give_them_too(from_pairs, monkeypatch):
+    """They serve a recorded tile that is too large for the registers."""
+    monkeypatch.setattr(Overridden, "for_bfloat", lambda *_: BFLOAT.name)
+    function, inputs, _ = products(is_bfloat=True)
+    for name, found in run_function(function, inputs, matmul_tile=(9, 10)).items():
+        assert found.tobytes() == from_pairs[name].tobytes(), name
+
+
 def formats(entries, chooser):
     groups = matmul_groups(entries, Context(chooser.target, "fixed", chooser))
     return {shape.numerics for group in groups.values() for shape in group.values()}
