@@ -68,14 +68,15 @@ def _instructions(h: Harness, numerics: str, scalar: Package, vector: Package, q
 
 
 def _modelled_loop(h: Harness, package: Package) -> None:
-    """The slowest of the tiles that prefill's MatMuls call."""
+    """The slowest many-row tile of prefill's MatMuls. A kernel's others are for its last rows."""
     name = f"fp32 inner loop on a model of {_CORE}"
     if not (llvm_mca := required("llvm-mca")):
         h.skip(name, "llvm-mca 22 is missing")
         return
     by_kernel, calls = tiles_by_kernel(package.extras), package.program.entry("prefill").calls
+    kernels = (by_kernel[call.kernel] for call in calls if call.macs)
     rates = []
-    for tile in {tile for call in calls if call.macs for tile in by_kernel[call.kernel]}:
+    for tile in {max(tiles, key=lambda tile: tile.rows) for tiles in kernels if tiles}:
         if not (loop := inner_loop(llvm_mca, package.path / IMAGE, tile.name)):
             rates.append((0.0, f"{tile.name} has no loop of vfmacc"))
             continue
