@@ -1,5 +1,6 @@
 import functools
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ from tvm_qwen.cli.main import main
 from tvm_qwen.package.checksum import copy_sparse
 from tvm_qwen.system import user_cache
 from tvm_qwen.system.arrays import write_npz
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _heed_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -122,11 +122,6 @@ def test_run_loads_no_heavy_library(tiny):
     assert not loaded & {"tvm", "onnx", "onnxruntime", "rich", "tokenizers", "huggingface_hub"}
 
 
-def heed_ctrl_c():
-    """A shell starts its background jobs, which these tests may be, with SIGINT ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 @pytest.mark.parametrize(
     ("line", "number"),
     [
@@ -143,7 +138,7 @@ def test_a_signal_ends_any_command_and_the_tool_that_it_waits_for(
     stall = f'[ "$1" = --version ] || {{ sleep 600 & touch "{started}"; wait; }}'
     tool = script(tmp_path / "tool", stall)
     places = {"model": tiny_model, "tiny": tiny, "language": language, "out": out, "tool": tool}
-    process = start(*(word.format(**places) for word in line.split()), preexec_fn=heed_ctrl_c)
+    process = start(*(word.format(**places) for word in line.split()))
     wait_until(lambda: started.exists() or process.poll() is not None)
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
@@ -160,7 +155,7 @@ def test_a_signal_ends_any_command_and_the_tool_that_it_waits_for(
 def test_a_signal_leaves_the_old_output_and_no_process(tiny, tmp_path, number, status):
     (tmp_path / "out.npz").write_text("old")
     words = "run", tiny, "--fill-mode", "ones", "--repeat", 10**9, "-o", tmp_path / "out.npz", "-v"
-    process = start(*words, preexec_fn=heed_ctrl_c)
+    process = start(*words)
     assert "qemu" in process.stderr.readline()
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)

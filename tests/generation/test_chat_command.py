@@ -1,6 +1,6 @@
 """`tvm-qwen chat`, typed at through a pseudo-terminal and fed through a pipe."""
 
-import copy
+import json
 import os
 import pty
 import re
@@ -11,8 +11,9 @@ import sys
 
 import pytest
 
+import tvm_qwen
+from command_line import CHECKPOINT
 from tvm_qwen import Sampling, chat
-from tvm_qwen.package.metadata import METADATA, encode
 from tvm_qwen.system.escaping import harmless
 
 CTRL_A, CTRL_C, CTRL_D, UP = "\x01", "\x03", "\x04", "\x1b[A"
@@ -46,14 +47,15 @@ class Terminal:
         self.expect(r"tokens/s\] Interrupted\.\r\n.*> ")
 
 
-@pytest.fixture
-def endless(roomy, tmp_path):
-    """A package with no end ids, so that an answer lasts until it is stopped."""
-    folder = shutil.copytree(roomy.path, tmp_path / "endless")
-    metadata = copy.deepcopy(roomy.metadata)
-    metadata.extras["language_model"]["defaults"]["end_ids"] = []
-    (folder / METADATA).write_bytes(encode(metadata))
-    return folder
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """Neither the model nor its tokenizer has an end, so an answer lasts until it is stopped."""
+    folder = shutil.copytree(CHECKPOINT, tmp_path_factory.mktemp("endless") / "checkpoint")
+    for path in folder.glob("*config.json"):
+        fields = json.loads(path.read_bytes())
+        path.write_text(json.dumps({k: v for k, v in fields.items() if not k.startswith("eos_")}))
+    output = folder.with_name("package")
+    return tvm_qwen.compile(folder, output, max_length=2560, harts=1).package.path
 
 
 @pytest.fixture

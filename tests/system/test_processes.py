@@ -22,7 +22,6 @@ from tvm_qwen.runner.guest import Guest
 PRELUDE = f"""
 import os, signal, sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-signal.signal(signal.SIGINT, signal.default_int_handler)
 from hand_model import *
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest

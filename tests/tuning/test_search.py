@@ -86,13 +86,12 @@ def test_a_plugins_rule_joins_the_space_with_its_own_samples():
 
 
 @pytest.fixture
-def _interruptible():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+def _handler_restored():
     yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.usefixtures("_interruptible")
+@pytest.mark.usefixtures("_handler_restored")
 def test_an_interrupt_is_not_raised_inside_metaschedule():
     class Interrupted(MatmulSpace):
         def features(self, decisions):
@@ -108,7 +107,7 @@ def test_an_interrupt_is_not_raised_inside_metaschedule():
     assert survived
 
 
-@pytest.mark.usefixtures("_interruptible")
+@pytest.mark.usefixtures("_handler_restored")
 def test_an_interrupt_that_a_library_swallows_is_raised_again():
     def swallow():
         with signals.remembered() as check:
