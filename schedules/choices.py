@@ -230,9 +230,11 @@ class Overridden(Chooser):
         return self._around(shapes, tiles, panel)
 
     def for_bfloat(self, shapes: Sequence[MatmulShape]) -> Numerics:
-        rows, columns = self._given or (1, 1)
-        fits = is_fast(self.target, TileShape(BFLOAT, rows, columns, columns))
-        return super().for_bfloat(shapes) if fits else shapes[0].numerics
+        if self._given:
+            rows, columns = self._given
+            if not is_fast(self.target, TileShape(BFLOAT, rows, columns, columns)):
+                return shapes[0].numerics
+        return super().for_bfloat(shapes)
 
     def choice(self, shape: Shape) -> Choice | None:
         is_overridden = isinstance(shape, MatmulShape) and (self._given or self._original)

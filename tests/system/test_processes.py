@@ -20,7 +20,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
 
 PRELUDE = f"""
-import os, signal, sys
+import os, sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 from hand_model import *
 from tvm_qwen.package.package import Package
