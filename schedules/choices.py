@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tvm_qwen.numerics.formats import BFLOAT, FIXED, FORMATS, INT8, Format
+from tvm_qwen.numerics.formats import BFLOAT, FIXED, FORMATS, Format
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.registry import (
     cheapest_size,
@@ -33,9 +33,6 @@ _ROW_BLOCK = 64
 _COLUMN_RUN = 16
 # Along K. A shorter block spends more on moving its sums than any cache gives back.
 _SHORTEST_BLOCK = 64
-# Under QEMU a scalar tile gains by keeping integer sums in float registers too. On a core each such
-# move costs, so these are the largest tiles that need none.
-_TILES_OF_CORES = {FIXED.name: (3, 4), INT8.name: (2, 8)}
 
 
 class MatmulKey(NamedTuple):
@@ -145,7 +142,7 @@ class Planner:
         """Plans for all the kernels that read one right operand. They share one panel width."""
         tiles = [self._tile(key) for key in keys]
         # Tiles that were each fitted to their own rows might share no panel but a very wide one.
-        if len(keys) == 1 and not self._tile_of_core(keys[0]):
+        if len(keys) == 1:
             key = keys[0]
             tiles = [fitted_size(self.target, key.format, key.rows, key.columns) or tiles[0]]
         return self._around(keys, tiles, math.lcm(*(columns for _, columns in tiles)))
@@ -186,16 +183,8 @@ class Planner:
         )
 
     def _tile(self, key: MatmulKey) -> tuple[int, int]:
-        size = self._tile_of_core(key) or cheapest_size(
-            self.target, key.format, key.rows, key.columns
-        )
+        size = cheapest_size(self.target, key.format, key.rows, key.columns)
         return size or tiles_for(self.target, key.format)[0].default_size(key.rows, key.columns)
-
-    def _tile_of_core(self, key: MatmulKey) -> tuple[int, int] | None:
-        """A tile that was written for the core knows its own sizes."""
-        core, best = self.target.mtune, tiles_for(self.target, key.format)[0]
-        is_for_core = core and core not in best.needs and is_scalar(self.target, key.format)
-        return _TILES_OF_CORES.get(key.format_name) if is_for_core else None
 
     def _around(
         self, keys: Sequence[MatmulKey], tiles: Sequence[tuple[int, int]], panel: int

@@ -55,8 +55,8 @@ def packing_for(
     """The best for a weight in panels of this width, whose tiles have so many `columns`."""
     *better, last = _usable(target, format)
     for tile in better:
-        shapes = (TileShape(tile.packing, 1, each, panel) for each in columns)
-        if tile.packing == last.packing or all(map(tile.source, shapes)):
+        fits = all(each == panel and each in tile.widths for each in columns)
+        if fits or tile.packing == last.packing:
             return tile.packing
     return last.packing
 

@@ -84,9 +84,9 @@ def _lines_held(words: int) -> int:
     return 2 if 2 * words <= _PAIRS_IN_HOST_REGISTERS else 1
 
 
-def _int32_costs(registers: int) -> dict[Size, float]:
+def _int32_costs() -> dict[Size, float]:
     """In pairs of products, for the sizes that leave registers for three loads in a run."""
-    costs, for_data = {}, registers - 1  # one is a temporary
+    costs, for_data = {}, Routine(for_emulator=True).free - 1  # one is a temporary
     for rows, columns in itertools.product(range(1, _MOST_ROWS + 1), _COLUMNS):
         held, passing = sorted((rows, columns))
         room = (for_data - rows * columns) // _lines_held(held) - 2 * held
@@ -241,26 +241,33 @@ def assembly_tiles(
     format: Format,
     body: _Body,
     default_size: Callable[[int, int], Size],
-    costs: Callable[[int], Mapping[Size, float]] = lambda _: {},
+    costs: Mapping[Size, float] | None = None,
+    on_chips: Size | None = None,
 ) -> list[Tile]:
-    """One for the emulated boards, and one within the psABI. `costs` takes the free registers."""
+    """One for the emulated boards, which the `costs` are of, and one within the psABI.
+
+    A chip pays for each move to or from a float register, so `on_chips` is a smaller size.
+    """
+    tile = partial(
+        Tile,
+        Packing.usual(format),
+        language="assembly",
+        needs=frozenset({"riscv64"}),
+        skips_padding=True,
+    )
+
+    def chip_size(rows: int, columns: int) -> Size:
+        return (min(rows, on_chips[0]), on_chips[1]) if on_chips else default_size(rows, columns)
+
+    emulated, chip = (partial(_assembly, body, for_emulator=each) for each in (True, False))
     return [
-        Tile(
-            Packing.usual(format),
-            partial(_assembly, body, for_emulator=for_emulator),
-            "assembly",
-            frozenset({"riscv64"}),
-            for_emulator=for_emulator,
-            costs=costs(Routine(for_emulator=for_emulator).free),
-            default_size=default_size,
-            skips_padding=True,
-        )
-        for for_emulator in (True, False)
+        tile(emulated, for_emulator=True, costs=costs or {}, default_size=default_size),
+        tile(chip, default_size=chip_size),
     ]
 
 
 TILES = [
-    *assembly_tiles(FIXED, _int32_body, _int32_size, _int32_costs),
-    *assembly_tiles(WINOGRAD, _int32_body, _int32_size, _int32_costs),
-    *assembly_tiles(INT8, _int8_body, _int8_size),
+    *assembly_tiles(FIXED, _int32_body, _int32_size, _int32_costs(), on_chips=(3, 4)),
+    *assembly_tiles(WINOGRAD, _int32_body, _int32_size, _int32_costs(), on_chips=(3, 4)),
+    *assembly_tiles(INT8, _int8_body, _int8_size, on_chips=(2, 8)),
 ]

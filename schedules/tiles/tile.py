@@ -68,7 +68,8 @@ class Tile:
     for_emulator: bool = False
     # None is any; a tile that has a size makes every plan take it.
     size: Size | None = None
-    # The sizes that it is made for, each with the relative cost of a call.
+    # The sizes that it is made for, each with the relative cost of a call. A built-in tile with a
+    # layout of its own is given only weights whose panels and tiles have one of these widths.
     costs: Mapping[Size, float] = field(default_factory=dict)
     # Its size for a product's rows and columns, where no costs decide.
     default_size: Callable[[int, int], Size] = lambda rows, columns: (min(rows, 4), 8)
@@ -79,6 +80,10 @@ class Tile:
     # For a board's own tile, which `source` only calls: its function, and its file in a package.
     function: str | None = None
     file: str | None = None
+
+    @property
+    def widths(self) -> set[int]:
+        return {columns for _, columns in self.costs}
 
 
 def prototype(name: str, format: Format, *more: str, linkage: str = "") -> str:

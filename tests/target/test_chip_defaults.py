@@ -17,6 +17,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.numerics.formats import FORMATS, WINOGRAD
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.runner.guest import Guest
+from tvm_qwen.schedules.choices import MatmulKey, Planner
 from tvm_qwen.schedules.tiles.registry import implement, search_sizes, tiles_for
 from tvm_qwen.schedules.tiles.tile import TileShape
 from tvm_qwen.system.errors import InputError
@@ -51,6 +52,19 @@ def test_default_tiles_are_assembly_within_the_psabi_too(tmp_path):
             shape = TileShape(Packing.usual(format), rows, columns, columns)
             assert implement(chip, shape)[0].language == implement(emulator, shape)[0].language
     assert RESERVED.search(implement(emulator, TileShape(Packing.usual(WINOGRAD), 4, 8, 8))[1])
+
+
+@pytest.mark.parametrize("numerics", ["fixed", "int8"])
+def test_a_chips_default_tile_seldom_moves_integers_to_float_registers(tmp_path, numerics):
+    key = MatmulKey(numerics, 1, 64, 1024, 1024, constant_rhs=True)
+
+    def moves_a_product(target):
+        (plan,) = Planner(target).matmuls([key])
+        source = implement(target, plan.tile(Packing.usual(key.format)))[1]
+        return source.count("fmv.") / source.count("mul ")
+
+    for chip in Target.of(copy(tmp_path / "chip")), Target.of(mtune="sifive-u74"):
+        assert moves_a_product(chip) < moves_a_product(Target.of())
 
 
 def test_a_model_gives_the_same_bits_without_gp_and_tp(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tvm_qwen.numerics.bfloat import BfloatStream
-from tvm_qwen.numerics.formats import BFLOAT, FORMATS, INT8, WINOGRAD, Format
+from tvm_qwen.numerics.formats import BFLOAT, FORMATS, WINOGRAD, Format
 from tvm_qwen.numerics.layout import WORD_BITS, Layout, Reader, Stream
 from tvm_qwen.numerics.numbers import ScaleField
 
@@ -25,9 +25,12 @@ class Packing:
             layout = Layout(1 if format.is_float else 2)
             return cls(format, layout, layout)
         lhs_bits = _field_bits(format.activations.bits)
-        rhs = cls.of_depth(format, WORD_BITS // format.weights.bits).rhs_layout
-        if format is INT8:  # two columns then share a multiply with no sign to extend
-            rhs = Layout(4, 8, bias=128)
+        depth, bits = WORD_BITS // format.weights.bits, format.weights.bits
+        rhs = cls.of_depth(format, depth).rhs_layout
+        # Narrow activations share a multiply along K. One that fills a word meets the bytes of two
+        # columns instead, whose bias leaves no sign to extend.
+        if (lhs_bits, bits) == (WORD_BITS, 8):
+            rhs = Layout(depth, bits, bias=1 << bits - 1)
         return cls(format, Layout(2 * WORD_BITS // lhs_bits, lhs_bits), rhs)
 
     @classmethod
