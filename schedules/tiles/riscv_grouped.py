@@ -36,6 +36,8 @@ from tvm_qwen.schedules.tiles.tile import Size, TileShape
 _BITS = 64
 # An offset reaches no further.
 _MOST_SUMS = 256
+# The activations that a row can hold in registers. A longer group is taken a piece at a time.
+_PIECE = 32
 
 
 class _Lanes(NamedTuple):
@@ -73,9 +75,9 @@ def _picks(lanes: _Lanes, bits: int) -> list[_Pick]:
 
 
 def _lanes(packing: Packing) -> _Lanes:
-    """The most in which a group's sum fits, signed. Each begins where a weight does."""
+    """The most in which a piece's sum fits, signed. Each begins where a weight does."""
     bits = packing.rhs_layout.bits
-    largest = packing.step * packing.format.activations.levels[-1] << bits - 1
+    largest = min(packing.step, _PIECE) * packing.format.activations.levels[-1] << bits - 1
     for count in (4, 3, 2):
         lanes = _Lanes(count, _BITS // count // bits * bits)
         if largest < 1 << lanes.width - 1:
@@ -84,7 +86,7 @@ def _lanes(packing: Packing) -> _Lanes:
 
 
 class _Row(NamedTuple):
-    """What a row holds in registers for the length of a group."""
+    """What a row holds in registers for the length of a piece."""
 
     # For each 64 bits of a column, one for each multiply.
     multipliers: list[list[str]]
@@ -101,24 +103,27 @@ class _Writer:
             raise OutOfRegistersError
         self.r, self.tile, self.lanes = r, tile, _lanes(tile.packing)
         self.lhs, self.rhs, self.field = tile.packing.lhs, tile.packing.rhs, tile.packing.field
+        self.pieces = -(-tile.packing.step // _PIECE)
+        self.piece_lines = self.rhs.group_lines // self.pieces
+        self.piece_bytes = self.lhs.group_lines // self.pieces * tile.height * WORD
         self.picks = _picks(self.lanes, self.rhs.layout.bits)
         self.masks = {offset: r.take(1)[0] for offset in sorted({p.offset for p in self.picks})}
         self.flip, self.scales, self.slot, self.fields, self.lane = r.take(5)
         # The end of the sums. Two rows of bytes leave no register for it within the psABI.
         self.last = r.take(1)[0] if r.for_emulator or tile.rows == 1 else None
-        self.words = r.take(max(self.rhs.group_lines, 4))
+        self.words = r.take(max(self.piece_lines, 4))
         self.dots = [r.take(tile.rows) for _ in range(2)]
         self.line, self.group_bytes = tile.panel * 4, self.lhs.run_lines * tile.height * WORD
         # A single row takes a whole run at a time if it can, and so fetches its sums less often.
         self.totals = [self.slot, self.scales] if tile.rows == 1 else []
         self.run = [[self._take_row() for _ in range(tile.rows)]]
         with suppress(OutOfRegistersError):
-            more = self.rhs.layout.run - 1 if self.totals else 0
+            more = self.rhs.layout.run - 1 if self.totals and self.pieces == 1 else 0
             self.run += [[self._take_row()] for _ in range(more)]
 
     def _take_row(self) -> _Row:
         take = partial(self.r.take, or_float=True)
-        multipliers = [take(len(self.picks)) for _ in range(self.rhs.group_lines // 2)]
+        multipliers = [take(len(self.picks)) for _ in range(self.piece_lines // 2)]
         start, scale, *total = take(3 if self.field.zero_bits else 2)
         return _Row(multipliers, start, scale, total)
 
@@ -140,7 +145,8 @@ class _Writer:
         r.move(self.scales, RHS)
         r.advance(RHS, self.line)
         r.emit(f"li {self.slot}, 0", "2:")
-        self._pass(self.run[:1])
+        for later in reversed(range(self.pieces)):
+            self._pass(self.run[:1], later)
         r.emit(
             f"beq {LHS}, {END}, 3f", f"addi {self.slot}, {self.slot}, {self.rhs.layout.scale_bits}"
         )
@@ -152,16 +158,16 @@ class _Writer:
         if not self.last:
             r.advance("sp", 16)
 
-    def _pass(self, groups: Sequence[list[_Row]]) -> None:
-        """Goes over the columns once, for one group or for a whole run."""
+    def _pass(self, groups: Sequence[list[_Row]], later: int = 0) -> None:
+        """Goes over the columns once: for a whole run, or for a piece that has `later` after it."""
         r, columns, is_run = self.r, self.tile.columns, len(groups) > 1
         for rows in groups:
             for i, row in enumerate(rows):
-                self._read_row(i, row)
-            r.advance(LHS, self.group_bytes)
+                self._read_row(i, row, (later + 1) * self.piece_bytes)
+            r.advance(LHS, self.piece_bytes + (0 if later else self.tile.height * WORD))
         # A whole run begins with its scales, and needs no second pointer.
         totals, scales, first_line = (self.totals, RHS, 1) if is_run else ([], self.scales, 0)
-        parts = range(self.rhs.group_lines // 2)
+        parts = range(self.piece_lines // 2)
         for part in parts if is_run else ():
             self._load(part, first_line)
         r.emit("4:", f"ld {self.fields}, 0({scales})")
@@ -179,7 +185,7 @@ class _Writer:
                 # comes the first of the next two columns, which at worst lies in the next line.
                 if is_run:
                     pair, group = divmod(n + 1, len(groups))
-                    self._load(part, first_line + group * self.rhs.group_lines, pair)
+                    self._load(part, first_line + group * self.piece_lines, pair)
             for column in range(2):
                 self._scale(rows, column, column * 32 + n * self.rhs.layout.scale_bits)
                 for i, dot in enumerate(self.dots[column]):
@@ -194,12 +200,12 @@ class _Writer:
         if not self.last:
             r.load(r.t1, "sp", 0)
         r.emit(f"bne {SUMS}, {self.last or r.t1}, 4b")
-        r.advance(RHS, (first_line + len(groups) * self.rhs.group_lines) * self.line - columns * 4)
+        r.advance(RHS, (first_line + len(groups) * self.piece_lines) * self.line - columns * 4)
         if not is_run:
             r.advance(scales, -columns * 4)
         r.advance(SUMS, -columns * WORD)
 
-    def _read_row(self, i: int, row: _Row) -> None:
+    def _read_row(self, i: int, row: _Row, scales_at: int) -> None:
         r, lanes = self.r, self.lanes
         per_line = _BITS // self.lhs.layout.bits
         lines = self.lhs.layout.bits // self.rhs.layout.bits
@@ -230,7 +236,7 @@ class _Writer:
             r.move(total, r.t0)
         r.emit(f"slli {full}, {full}, {self.rhs.layout.bits - 1}", f"sub {full}, {alone}, {full}")
         r.move(row.start, full)
-        r.load(full, LHS, (self.lhs.group_lines * self.tile.height + i) * WORD)
+        r.load(full, LHS, scales_at + i * WORD)
         r.emit(f"sext.w {full}, {full}")
         r.move(row.scale, full)
 

@@ -24,6 +24,7 @@ GRIDS = [Grid(4, 32), Grid(8, 32), Grid(4, 16), Grid(4, 32, True), Grid(4, 128, 
 @pytest.mark.parametrize("depth", [64, 128, 192, 448])
 def test_every_layout_unpacks_to_the_rounded_weights(format, depth):
     weights, rng = format.weights, np.random.default_rng(depth)
+    depth *= max(1, weights.group // 64)
     columns = rng.uniform(-1, 1, (2, 16, depth)).astype(np.float32) * 2**weights.scaling.bits
     columns[0, 0, :32] = 0
     importance = rng.random((2, 1, depth), np.float32)

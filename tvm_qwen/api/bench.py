@@ -129,7 +129,7 @@ def bench(
             name, ours, own = f"{mode} {kind}", cases(mode, planner), options
             progress.advance("Building", len(built) - len(rivals), 2 * len(modes), name)
             if own_mode != options.mode:
-                own = options.replace(numerics=mode, activation_bits=None)
+                own = options.replace(numerics=mode, activation_bits=None, group_size=None)
             built.append((name, ours, build_cases(folder / name, ours, own, toolchain)))
         progress.advance("Building", 2 * len(modes), 2 * len(modes))
 

@@ -29,6 +29,7 @@ def execute(args: Namespace, console: Console) -> int:
         f"{'Package' if found.package else 'Planned, not built:'} {args.source} for "
         f"{found.target}, {counted(found.memory_map.harts, 'hart')}, "
         f"{found.options.get('numerics')} numerics"
+        + (f" in groups of {group}" if (group := found.options.get("group_size")) else "")
         + (f", vector registers of {found.vlen} bits" if found.vlen else "")
     )
     if facts := found.extras.get("language_model"):

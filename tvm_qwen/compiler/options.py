@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict, Unpack, cast, get_args
 
+from tvm_qwen.numerics.formats import GROUP_SIZES
 from tvm_qwen.numerics.modes import NUMERICS, Mode, mode_of
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.options import Option, Range, check_options, keywords_of
@@ -54,6 +55,10 @@ class CompileFlags(TypedDict, total=False):
         ),
     ]
     activation_bits: Annotated[int | None, _option("with int8 or int4 (default: wider)", "8")]
+    group_size: Annotated[
+        int | None,
+        _option("weights that share a scale (default: by the format)", choices=GROUP_SIZES),
+    ]
     calibration: Annotated[_Path | None, _option("a text that guides int4 (default: ours)", "FILE")]
     memory: Annotated[int | str | None, _option("the most RAM to allow, such as 512MiB", "SIZE")]
     matmul_tile: Annotated[tuple[int, int] | None, _option("overrides records, such as 2x4", "MxN")]
@@ -106,7 +111,7 @@ class CompileOptions:
         if not flags["numerics"]:
             flags["numerics"] = load_board(flags["target"]).default_numerics(flags["mtune"])
         check_options(CompileFlags, flags)
-        mode_of(flags["numerics"], flags["activation_bits"])
+        mode_of(flags["numerics"], flags["activation_bits"], flags["group_size"])
         if flags["memory"] is not None and not self.memory_bytes:
             raise InputError(f"--memory {flags['memory']}: give a size such as 512MiB or 2GiB")
         for dump in flags["dump_code"]:
@@ -120,7 +125,8 @@ class CompileOptions:
 
     @property
     def mode(self) -> Mode:
-        return mode_of(self.flags["numerics"], self.flags["activation_bits"])
+        flags = self.flags
+        return mode_of(flags["numerics"], flags["activation_bits"], flags["group_size"])
 
     def replace(self, **changes: Unpack[CompileFlags]) -> Self:
         return type(self)(**self.flags | changes)

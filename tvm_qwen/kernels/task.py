@@ -44,6 +44,7 @@ _KERNEL_FLAGS = {
     "numerics",
     "cache_bits",
     "activation_bits",
+    "group_size",
 }
 
 

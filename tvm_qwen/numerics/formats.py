@@ -1,7 +1,7 @@
 """The formats: what a MatMul's numbers are and how they are summed, but not where they lie."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +23,8 @@ from tvm_qwen.system.arrays import Array
 ROW_BITS = 18
 # `fp32` sums this many products before it adds them to the total.
 FMA_BLOCK = 128
+# What `--group-size` may be. A format's name leaves out the first.
+GROUP_SIZES = (32, 64, 128, 256)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,13 +124,14 @@ def _in_order(rows: Array, columns: Array, product_dtype: Any, block_length: int
     return np.asarray(total)
 
 
-def _grouped(
-    name: str, bits: int, field: ScaleField, activation_bits: int, group: int = 32
-) -> Format:
+def _grouped(stem: str, bits: int, field: ScaleField, activation_bits: int, group: int) -> Format:
     """Both operands have a scale for each group. No product exceeds 2^(ROW_BITS + 27)."""
     scale_bits = 26 - bits + (bits == 8) if field.exponent_bits else field.mantissa_bits - 1
-    rows = Activations(Scaling("largest", ROW_BITS), activation_bits, group, WHOLE)
+    # A group's sum times its row's scale fits 32 bits, so long groups of bytes get coarser rows.
+    row_bits = min(ROW_BITS, 32 - bits - group.bit_length())
+    rows = Activations(Scaling("largest", row_bits), activation_bits, group, WHOLE)
     weights = Weights(Scaling("largest", scale_bits + bits - 1), bits, group, field)
+    name = stem + f"-g{group}" * (group != GROUP_SIZES[0]) + "-a8" * (activation_bits == 8)
     return Format(name, rows, weights, max_depth=1 << 18)
 
 
@@ -146,16 +149,25 @@ INT8 = Format(
     "int8", Numbers(Scaling("largest", ROW_BITS)), Weights(Scaling("largest", 22), 8, 64, WHOLE)
 )
 # With 12-bit activations, one 64-bit multiply sums three products.
-GROUPED = (
-    _grouped("int4", 4, SHORT, 12),
-    _grouped("int4-f16", 4, HALF, 12),
-    _grouped("int4-zero", 4, HALF_AND_ZERO, 12),
-    _grouped("int4-zero-g16", 4, HALF_AND_ZERO, 12, 16),
-    _grouped("int8-f16", 8, HALF, 16),
-    _grouped("int4-a8", 4, SHORT, 8),
-    _grouped("int4-f16-a8", 4, HALF, 8),
-    _grouped("int4-zero-a8", 4, HALF_AND_ZERO, 8),
-    _grouped("int4-zero-g16-a8", 4, HALF_AND_ZERO, 8, 16),
-    _grouped("int8-a8", 8, HALF, 8),
+GROUPED = tuple(
+    _grouped(stem, bits, field, activation_bits, group)
+    for stem, bits, field, widths, groups in (
+        ("int4", 4, SHORT, (12, 8), GROUP_SIZES),
+        ("int4-f16", 4, HALF, (12, 8), GROUP_SIZES),
+        ("int4-zero", 4, HALF_AND_ZERO, (12, 8), (*GROUP_SIZES, 16)),
+        ("int8-f16", 8, HALF, (16,), GROUP_SIZES),
+        ("int8", 8, HALF, (8,), GROUP_SIZES),
+    )
+    for activation_bits in widths
+    for group in groups
 )
 FORMATS = {each.name: each for each in (BFLOAT, FIXED, FUSED, SEQUENTIAL, *GROUPED, INT8)}
+
+
+def regrouped(format: Format, group: int) -> Format:
+    """The quantised format with groups of this size. `int8` has no room for others than its own."""
+    if format.weights.group == group:
+        return format
+    like = FORMATS["int8-f16"] if format is INT8 else format
+    wanted = replace(like.weights, group=group), like.activations.bits
+    return next(each for each in GROUPED if (each.weights, each.activations.bits) == wanted)

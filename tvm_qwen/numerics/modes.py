@@ -1,9 +1,9 @@
-"""The modes that `--numerics` and `--activation-bits` name, and each weight's format in them."""
+"""The modes that `--numerics` and the flags beside it name, and each weight's format in them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tvm_qwen.numerics.formats import FIXED, FORMATS, FUSED, GROUPED, SEQUENTIAL, Format
+from tvm_qwen.numerics.formats import FIXED, FORMATS, FUSED, GROUPED, SEQUENTIAL, Format, regrouped
 from tvm_qwen.system.errors import InputError
 
 # Raised when a mode comes to round differently, so that `validate` can follow an older package.
@@ -45,11 +45,13 @@ class Mode:
     vocabulary: Format | None = None
     # Those that can hold a file's own integers and scales, the smallest first.
     keeping: tuple[Format, ...] = ()
+    group_size: int | None = None
 
     @property
     def flags(self) -> str:
         bits = f" --activation-bits {self.activation_bits}" if self.activation_bits else ""
-        return f"--numerics {self.numerics}{bits}"
+        group = f" --group-size {self.group_size}" if self.group_size else ""
+        return f"--numerics {self.numerics}{bits}{group}"
 
     @property
     def at_run_time(self) -> Format:
@@ -61,7 +63,15 @@ class Mode:
         own = self.vocabulary if use.is_vocabulary and self.vocabulary else self.format
         if use.grid is None or use.grid.bits > own.weights.bits:
             return None
-        return next(filter(use.grid.fits, self.keeping), None)
+        kept = next(filter(use.grid.fits, self.keeping), None)
+        if kept is None or self.group_size is None:
+            return kept
+        if use.grid.block % self.group_size:
+            raise InputError(
+                f"--group-size {self.group_size}: this model's weights are already quantised, in "
+                f"blocks of {use.grid.block}; leave it out, or compile the unquantised model"
+            )
+        return regrouped(kept, self.group_size)
 
     def format_for(self, use: WeightUse) -> Format | None:
         """None leaves a table as it is."""
@@ -71,12 +81,22 @@ class Mode:
             return self.vocabulary
         return self.format if use.is_multiplied else None
 
+    def in_groups_of(self, size: int) -> "Mode":
+        """The embedding and the head have more bits, and so need no smaller groups than usual."""
+        if not self.format.is_quantized:
+            raise InputError(
+                f"--group-size {size} goes with --numerics int8 or int4, not {self.numerics}"
+            )
+        head = self.vocabulary
+        head = head and regrouped(head, max(size, head.weights.group))
+        return replace(self, format=regrouped(self.format, size), vocabulary=head, group_size=size)
+
 
 def _quantized(activation_bits: int | None, int8: Format, int4: Format) -> tuple[Mode, Mode]:
     keeping = tuple(
         each
         for each in GROUPED
-        if each.weights.field and each.weights.field.exponent_bits
+        if each.weights.field and each.weights.field.exponent_bits and each.weights.group <= 32
         if (each.activations.bits == 8) == (activation_bits == 8)
     )
     return (
@@ -93,10 +113,12 @@ MODES = (
 NUMERICS = tuple(dict.fromkeys(mode.numerics for mode in MODES))
 
 
-def mode_of(numerics: str, activation_bits: int | None = None) -> Mode:
+def mode_of(
+    numerics: str, activation_bits: int | None = None, group_size: int | None = None
+) -> Mode:
     for mode in MODES:
         if (mode.numerics, mode.activation_bits) == (numerics, activation_bits):
-            return mode
+            return mode.in_groups_of(group_size) if group_size else mode
     if numerics not in NUMERICS:
         raise InputError(f"--numerics {numerics}: choose from {', '.join(NUMERICS)}")
     if not (others := [each.numerics for each in MODES if each.activation_bits == activation_bits]):

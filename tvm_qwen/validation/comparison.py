@@ -289,7 +289,8 @@ def _as_compiled(reference: Reference, package: Package, follow: Follow) -> Comp
 
 
 def _rounding(reference: Reference, package: Package) -> ModeRounding | None:
-    mode = mode_of(package.options.get("numerics", "fixed"), package.options.get("activation_bits"))
+    option = package.options.get
+    mode = mode_of(option("numerics", "fixed"), option("activation_bits"), option("group_size"))
     if not mode.format.is_quantized:
         return None
     version = package.extras.get("numerics_version", 1)
