@@ -202,7 +202,7 @@ class Planner:
 
     def _in_cache(self, key: MatmulKey, plan: MatmulPlan) -> MatmulPlan:
         """A tile's rows, or a block of them along K, stay in a small cache as columns pass by."""
-        size = CORES[self.target.mtune].cache_bytes if self.target.mtune else None
+        size = self.target.small_cache_bytes
         if size is None or key.rows == 1:
             return plan
         most = size // 2 // (4 * plan.tile_rows)

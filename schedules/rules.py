@@ -29,6 +29,9 @@ from tvm_qwen.target.target import Target
 
 Rule = Callable[[Any, Target], s_tir.Schedule | None]
 
+# The float32 in a line of a cache.
+_STRIP = 16
+
 
 def tiled_matmul(function: Any, target: Target) -> s_tir.Schedule | None:
     """Blocks the tiles into tasks, and computes each one's sums right before their epilogue."""
@@ -106,6 +109,13 @@ def by_elements(function: Any, target: Target) -> s_tir.Schedule | None:
             each.insert(row, each.pop(row + 1))
         sch.reorder(*loops[row:])
         row += 1
+    elif can_turn and target.small_cache_bytes and extents[row] % _STRIP == 0:
+        # Rows that lie a power of two apart evict each other, so each is read in strips.
+        strips, within = sch.split(loops[row], [None, _STRIP])
+        loops = [*loops[:row], strips, loops[row + 1], within, loops[-1]]
+        extents[row : row + 2] = extents[row] // _STRIP, extents[row + 1], _STRIP
+        sch.reorder(*loops[row:])
+        row += 2
     loops = _share_out(sch, loops, extents, sch.get(per_task))
     if len(extents) - row <= len(loops):
         _tile_row(sch, loops[row - len(extents)], sch.get(tile), target)

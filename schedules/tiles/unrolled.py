@@ -1,8 +1,6 @@
 """Float tiles in C, unrolled so that the sums are registers whatever becomes of arrays."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 
 from tvm_qwen.numerics.formats import FMA_BLOCK, FUSED, SEQUENTIAL, Format
 from tvm_qwen.numerics.packing import Packing
@@ -57,8 +55,8 @@ def _fits_registers(shape: TileShape) -> bool:
     return shape.rows * shape.columns + min(shape.rows, shape.columns) < _FLOAT_REGISTERS
 
 
-def _default_size(rows: int, columns: int, most_rows: int = 4) -> Size:
-    return (1, 16) if rows == 1 else (min(rows, most_rows), 4)
+def _default_size(rows: int, columns: int) -> Size:
+    return (1, 16) if rows == 1 else (min(rows, 4), 4)
 
 
 def _tile(format: Format, source: Callable[[TileShape], str | None]) -> Tile:
@@ -68,13 +66,4 @@ def _tile(format: Format, source: Callable[[TileShape], str | None]) -> Tile:
     )
 
 
-TILES = [
-    _tile(FUSED, _fused),
-    _tile(SEQUENTIAL, _sequential),
-    # A single-issue core pays a cycle for each load, and so wants the most sums that fit.
-    replace(
-        _tile(FUSED, _fused),
-        needs=frozenset({"rocket-rv64"}),
-        default_size=partial(_default_size, most_rows=6),
-    ),
-]
+TILES = [_tile(FUSED, _fused), _tile(SEQUENTIAL, _sequential)]

@@ -190,3 +190,13 @@ def test_what_is_missing_or_misplaced_gets_one_line(cli, package, tiny, tmp_path
     assert cli("run", package, *ones).refused("verilator", "apt install", status=1)
     monkeypatch.setattr(simulator, "VERILOG_LIBRARY", "not-installed")
     assert cli("run", package, *ones).refused("pip install 'tvm-qwen[rtl]'", status=1)
+
+
+def test_a_float_matmul_takes_at_most_two_cycles_a_product(cli, tmp_path):
+    weight = np.random.default_rng(0).standard_normal((256, 32), "float32")
+    ports = {"x": ("float32", [12, 256])}, {"y": ("float32", [12, 32])}
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    model = save_graph(tmp_path / "m.onnx", nodes, *ports, {"w": weight})
+    package = tvm_qwen.compile(model, tmp_path / "p", target="rocket").package.path
+    kernels = profile(cli, package, "--count-cycles")["kernels"]
+    assert max(kernel["macs_per_cycle"] or 0 for kernel in kernels) >= 0.5

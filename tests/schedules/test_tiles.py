@@ -65,6 +65,21 @@ def test_one_product_in_every_way(numerics):
         assert got.tobytes() == expected.tobytes(), flags
 
 
+@pytest.mark.parametrize(
+    ("depth", "flags"),
+    [
+        (301, {}),
+        (256, {}),
+        (301, {"matmul_tile": (7, 5)}),
+        (144, {"matmul_tile": (2, 29), "matmul_rhs_layout": "original"}),
+    ],
+)
+def test_rockets_float_tile_and_packing(depth, flags):
+    function, inputs = dense(B[:depth], len(A)), {"a": A[:, :depth]}
+    got = run_function(function, inputs, numerics="fp32", mtune="rocket-rv64", **flags)["c"]
+    assert got.tobytes() == FORMATS["fp32"].sums(inputs["a"], B[:depth].T).tobytes()
+
+
 @pytest.mark.parametrize("numerics", MODES)
 def test_blocks_along_the_depth(numerics, tmp_path):
     shape = MatmulKey(numerics, 1, 11, 37, 384, True)

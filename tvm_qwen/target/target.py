@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from tvm_qwen.target.board import Board, load_board
 from tvm_qwen.target.board_tile import BoardTile
+from tvm_qwen.target.cores import CORES
 from tvm_qwen.target.cpu import RUNTIME_FEATURES, Cpu, resolve_cpu, resolve_tune, with_vectors
 from tvm_qwen.target.toolchain import Toolchain
 
@@ -53,6 +54,11 @@ class Target:
     def mtune(self) -> str | None:
         """The core to schedule for and to model, by LLVM's name."""
         return self.cpu.tune
+
+    @property
+    def small_cache_bytes(self) -> int | None:
+        """Of the core's first data cache, where that is so small that it orders the loops."""
+        return CORES[self.mtune].cache_bytes if self.mtune else None
 
     @property
     def is_emulator(self) -> bool:
