@@ -1,8 +1,8 @@
 """Tiles for the two instructions that sum products of bytes: SpacemiT's vmadot, and Zvqdotq's.
 
-Either takes one register of weights as it lies in a line. A byte of 4-bit weights holds one from
-each half of its cell, so its two nibbles make two such registers. They are biased, and a group's
-dot products start from what cancels that.
+Either takes one register of weights as it lies in a line. A byte of 4-bit weights holds two
+columns, a vector apart, and one multiply by 16 gives both: the product's high half is the upper
+nibble, and its low half is 16 times the lower one. Those sums are divided when their group ends.
 
 The instructions are written as `.insn`, which every assembler takes.
 """
@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 
-from tvm_qwen.numerics.formats import FORMATS, Format
+from tvm_qwen.numerics.formats import GROUPED, Format
 from tvm_qwen.numerics.layout import WORD_BITS, Layout
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import IMMEDIATE_LIMIT, LHS, LINES, RHS, SUMS, WORD, Routine
@@ -25,8 +25,8 @@ _MOST_ROWS, _MOST_HEIGHT = 4, 64
 # A tile's columns, in vectors of int32. One row takes them in one pass, and more take two.
 _VECTORS = 4
 _SCALE_BITS = 16
-# The scalar registers that addresses must leave for one row's group of activations.
-_KEPT = 4
+# The elements along K whose addresses are all made in one go.
+_PIECE = 32
 # What loading, unpacking and scaling the weights costs, in rows.
 _OVERHEAD = 3
 # v0 to v7 hold operands and then scales. The dot products lie above, and the sums at the top.
@@ -40,45 +40,46 @@ class _Pass(ABC):
     vlens: Sequence[int]
     # The products in each of the instruction's dot products.
     depth: int
+    # The registers of weights in one load, and two that take their lower nibbles.
+    width, lower = 2, (4, 5)
+    # Where those loads go in turn.
+    buffers: tuple[int, ...] = (0, 2)
+    # The scalar registers of each row.
+    scalars_a_row = 2
 
     def __init__(self, r: Routine, tile: TileShape, vlen: int, rows: range, vectors: range) -> None:
         self.r, self.tile, self.vlen, self.rows, self.vectors = r, tile, vlen, rows, vectors
         self.lanes, self.stream = vlen // WORD_BITS, tile.packing.rhs
-        self.cell_bytes = self.stream.cell_bits // 8
+        self.cell_bytes, self.has_nibbles = self.stream.cell_bits // 8, self.stream.layout.bits == 4
+        self.line_bytes = tile.panel * self.cell_bytes
         self.lhs, self.rhs, self.left, self.scales, self.run = r.take(5)
-        # Two for each row.
-        self.scalars = [r.take(2) for _ in rows]
-        self.cells = list(itertools.product(range(len(rows)), range(len(vectors))))
-        self.sums = {cell: f"v{_END - 2 * n}" for n, cell in enumerate(self.cells, 1)}
-        self.setting, self.group_start = "", 0
+        self.sixteen, self.sixteenth, self.ones = r.take(3)
+        self.scalars = [r.take(self.scalars_a_row) for _ in rows]
+        self.setting, self.piece_start = "", 0
+        self.dots = self.place_dots()
 
     @classmethod
-    def packing(cls, format: Format) -> Packing:
-        weave = 8 // format.weights.bits
-        bias, run = 8 * (weave > 1), cls.depth * 8 // _SCALE_BITS
-        rhs = Layout(cls.depth * weave, format.weights.bits, bias, _SCALE_BITS, run, True, weave)
-        lhs = Layout(WORD, 8, has_totals=bool(bias))
-        return Packing(format, lhs, rhs._replace(scales_by_group=True))
+    def packing(cls, format: Format, vlen: int) -> Packing:
+        weave, run = 8 // format.weights.bits, cls.depth * 8 // _SCALE_BITS
+        rhs = Layout(cls.depth * weave, format.weights.bits, 0, _SCALE_BITS, run, True, weave)
+        span = vlen // WORD_BITS * (weave > 1)
+        return Packing(format, Layout(WORD, 8), rhs._replace(scales_by_group=True, span=span))
 
     @classmethod
     def for_rows(cls, count: int) -> type["_Pass"]:
         return cls
 
     @abstractmethod
-    def start(self, values: Sequence[str]) -> None:
-        """Sets each row's dot products to a scalar."""
+    def place_dots(self) -> dict[tuple[int, int], int]:
+        """The registers of the dot products: one for each row of each vector, or as many."""
 
     @abstractmethod
-    def fetch(self, part: int, k: int) -> None:
-        """The activations from `k` on, for one part of a cell."""
+    def fetch(self, k: int) -> None:
+        """The activations from `k` on, counted from the piece's start."""
 
     @abstractmethod
-    def multiply(self, part: int, weights: int, place: int) -> None:
-        """By a register of weights, which is at `place` among those of a line."""
-
-    @abstractmethod
-    def finish(self) -> list[int]:
-        """The register of each cell's dot products. It may use v0 to v3 to get them there."""
+    def multiply(self, k: int, weights: int, vector: int, part: int) -> None:
+        """By a register of weights, which holds one part of a vector of columns."""
 
     def configure(self, bits: int, count: int, tail: str = "ta") -> None:
         size = bits * count
@@ -91,92 +92,125 @@ class _Pass(ABC):
         else:
             self.r.emit(f"vsetivli zero, {setting}")
 
-    def early(self, instruction: str, operands: str) -> str:
-        """A scalar that is made as the group starts. Later it would wait for the vector unit."""
-        (register,) = self.r.take(1)
-        self.r.lines.insert(self.group_start, f"{instruction} {register}, {operands}")
-        return register
-
     def address(self, base: str, offset: int) -> str:
-        if not (0 < offset < IMMEDIATE_LIMIT and self.r.free_integers > _KEPT):
+        """Made as the piece starts if it can be, since later it would wait for the vector unit."""
+        if not (0 < offset < IMMEDIATE_LIMIT and self.r.free_integers):
             return self.r.address(base, offset)
-        return f"({self.early('addi', f'{base}, {offset}')})"
+        (register,) = self.r.take(1)
+        self.r.lines.insert(self.piece_start, f"addi {register}, {base}, {offset}")
+        return f"({register})"
 
     def lhs_offset(self, row: int, k: int) -> int:
         return (k // WORD * self.tile.height + row) * WORD + k % WORD
 
     def write(self) -> None:
         r, lines = self.r, self.tile.packing.lhs_lines(1)
-        top, line_bytes = f".L{self.tile.name}_{len(r.lines)}", self.tile.panel * self.cell_bytes
+        top = f".L{self.tile.name}_{len(r.lines)}"
         r.point(self.lhs, LHS, self.rows.start * WORD)
         r.point(self.rhs, RHS, (column := self.vectors.start * self.lanes) * self.cell_bytes)
         r.emit(f"mv {self.left}, {LINES}")
-        self._move_sums("vl2re64.v")
+        r.emit(f"li {self.sixteen}, 16", f"li {self.sixteenth}, {1 << WORD_BITS - 4:#x}")
+        r.emit(f"li {self.ones}, -1")
+        self.move_sums("vl{}re64.v")
         r.emit(f"{top}_run:")
         r.point(self.scales, self.rhs, column * (_SCALE_BITS // 8 - self.cell_bytes))
-        r.advance(self.rhs, line_bytes)
+        r.advance(self.rhs, self.line_bytes)
         r.emit(f"li {self.run}, {self.stream.layout.run}", f"{top}:")
         self.setting = ""  # the loop comes back here from another
-        self.group_start = len(r.lines)
-        with r.borrowing():
-            self._sum_group(line_bytes)
-        self._add_scaled()
-        r.advance(self.lhs, lines * self.tile.height * WORD)
-        r.advance(self.rhs, self.stream.group_lines * line_bytes)
+        for first in range(0, self.stream.step, _PIECE):
+            if first:
+                self._advance(0)
+            with r.borrowing():
+                self._sum_piece(is_first=first == 0)
+                if first + _PIECE == self.stream.step:
+                    self.add_scaled()
+        self._advance(self.tile.height * WORD)
         r.advance(self.scales, self.tile.panel * _SCALE_BITS // 8)
         r.emit(f"addi {self.left}, {self.left}, -{lines}", f"blez {self.left}, {top}_end")
         r.emit(f"addi {self.run}, {self.run}, -1", f"bgtz {self.run}, {top}")
         r.emit(f"j {top}_run", f"{top}_end:")
-        self._move_sums("vs2r.v")
+        self.move_sums("vs{}r.v")
 
-    def _move_sums(self, instruction: str) -> None:
-        for (row, vector), sums in self.sums.items():
-            index = self.rows[row] * self.tile.columns + self.vectors[vector] * self.lanes
-            self.r.emit(f"{instruction} {sums}, {self.r.address(SUMS, index * WORD)}")
+    def _advance(self, scale_bytes: int) -> None:
+        self.r.advance(self.lhs, self.lhs_offset(0, _PIECE) + scale_bytes)
+        self.r.advance(self.rhs, _PIECE // self.stream.layout.depth * self.line_bytes)
 
-    def _sum_group(self, line_bytes: int) -> None:
-        """Weights come two registers at a time and a step ahead, in v0 or v2."""
-        r, layout = self.r, self.stream.layout
-        places = range(0, len(self.vectors) * self.stream.cell_words, 2)
-        steps = list(itertools.product(range(self.stream.group_lines), places))
+    def home(self, row: int, column: int) -> str:
+        column += self.vectors.start * self.lanes
+        return self.r.address(SUMS, (self.rows[row] * self.tile.columns + column) * WORD)
+
+    def move_sums(self, instruction: str) -> None:
+        for n, (row, vector) in enumerate(self.dots, 1):
+            home = self.home(row, vector * self.lanes)
+            self.r.emit(f"{instruction.format(2)} v{_END - 2 * n}, {home}")
+
+    def _sum_piece(self, *, is_first: bool) -> None:
+        """Weights come a step ahead, if there are two buffers."""
+        r, depth, parts = self.r, self.stream.layout.depth, self.stream.cell_words
+        places = range(0, len(self.vectors) * parts, self.width)
+        steps = list(itertools.product(range(_PIECE // depth), places))
+        ahead = len(self.buffers) - 1
 
         def load(n: int) -> None:
             for line, place in steps[n : n + 1]:
-                address = self.address(self.rhs, line * line_bytes + place * self.vlen // 8)
-                r.emit(f"vl2re32.v v{n % 2 * 2}, {address}")
+                address = self.address(self.rhs, line * self.line_bytes + place * self.vlen // 8)
+                r.emit(f"vl{self.width}re32.v v{self.buffers[n % len(self.buffers)]}, {address}")
 
-        starts = [start if layout.bias else "zero" for start, _ in self.scalars]
-        for row, start in enumerate(starts) if layout.bias else ():
-            r.load(start, self.lhs, self.lhs_offset(row, self.stream.step) + WORD // 2, "lw")
-        for start in starts if layout.bias else ():
-            r.emit(f"neg {start}, {start}", f"slli {start}, {start}, {layout.bits - 1}")
-        load(0)
-        self.start(starts)
+        self.piece_start = len(r.lines)
+        for n in range(ahead):
+            load(n)
         for n, (line, place) in enumerate(steps):
-            for part in range(layout.weave) if place == 0 else ():
-                self.fetch(part, line * layout.depth + part * self.depth)
-            load(n + 1)
-            parts = [held := n % 2 * 2]
-            if layout.weave > 1:
-                parts = [4, held]
+            clears = is_first and n == 0
+            # The long load waits for no multiply before it, and the clearing need not wait for it.
+            loads_last = clears or (ahead > 0 and n == 0)
+            if not loads_last:
+                load(n + ahead)
+            for k in range(0, depth, self.depth) if place == 0 else ():
+                self.fetch(line * depth + k)
+            if loads_last:
                 self.configure(8, self.vlen // 8)
-                r.emit(*(f"vand.vi v{4 + j}, v{held + j}, 15" for j in range(2)))
-                r.emit(*(f"vsrl.vi v{held + j}, v{held + j}, 4" for j in range(2)))
-            for (part, weights), j in itertools.product(enumerate(parts), range(2)):
-                self.multiply(part, weights + j, place + j)
+                load(n + ahead)
+            if clears:  # a multiply takes half the time of a move
+                r.emit(*(f"vmul.vx v{at}, v{at}, zero" for at in self.dots.values()))
+            for j in range(0, self.width, 2):
+                self._multiply_two(self.buffers[n % len(self.buffers)] + j, line * depth, place + j)
 
-    def _add_scaled(self) -> None:
-        r, count = self.r, len(self.vectors)
-        dots = dict(zip(self.cells, self.finish(), strict=True))
-        for row, (scale, _) in enumerate(self.scalars):
-            r.load(scale, self.lhs, self.lhs_offset(row, self.stream.step), "lw")
-        r.emit(f"vl{count // 2}re32.v v4, ({self.scales})")
+    def _multiply_two(self, held: int, k: int, place: int) -> None:
+        """With nibbles, an even vector's place has a line's first k, and the next has the rest."""
+        parts = self.stream.cell_words
+        if self.has_nibbles:
+            self.configure(8, self.vlen // 8)
+            self.r.emit(*(f"vmul.vx v{self.lower[j]}, v{held + j}, {self.sixteen}" for j in (0, 1)))
+            self.r.emit(*(f"vmulh.vx v{held + j}, v{held + j}, {self.sixteen}" for j in (0, 1)))
+        for j in (0, 1):
+            vector, part = divmod(place + j, parts)
+            if not self.has_nibbles:
+                self.multiply(k, held + j, vector, part)
+                continue
+            for side, weights in enumerate((self.lower[j], held + j)):
+                self.multiply(k + vector % 2 * self.depth, weights, vector // 2 * 2 + side, part)
+
+    def load_scales(self) -> None:
+        """The columns', as int32 from v0 on."""
+        self.r.emit(f"vl{len(self.vectors) // 2}re32.v v4, ({self.scales})")
+        self.configure(_SCALE_BITS, len(self.vectors) * self.lanes)
+        self.r.emit(*widen_scales(self.tile.packing.field, "v0", "v4", "v6"))
+
+    def divide_lower(self) -> None:
         self.configure(WORD_BITS, self.lanes)
-        r.emit(*(f"vmul.vx v{at}, v{at}, {self.scalars[row][0]}" for (row, _), at in dots.items()))
-        self.configure(_SCALE_BITS, count * self.lanes)
-        r.emit(*widen_scales(self.tile.packing.field, "v0", "v4", "v6"))
-        self.configure(WORD_BITS, self.lanes)
-        r.emit(*(f"vwmacc.vv {self.sums[cell]}, v{at}, v{cell[1]}" for cell, at in dots.items()))
+        lower = (at for (_, n), at in self.dots.items() if n % 2 == 0 and self.has_nibbles)
+        self.r.emit(*(f"vmulh.vx v{at}, v{at}, {self.sixteenth}" for at in lower))
+
+    def add_scaled(self) -> None:
+        r, scales = self.r, [first for first, *_ in self.scalars]
+        for row, scale in enumerate(scales):
+            r.load(scale, self.lhs, self.lhs_offset(row, _PIECE), "lw")
+        self.load_scales()
+        self.divide_lower()
+        cells = sorted(self.dots, key=lambda cell: -(cell[1] % 2))
+        r.emit(*(f"vmul.vx v{self.dots[c]}, v{self.dots[c]}, {scales[c[0]]}" for c in cells))
+        sums = {cell: _END - 2 * n for n, cell in enumerate(self.dots, 1)}
+        r.emit(*(f"vwmacc.vv v{sums[c]}, v{self.dots[c]}, v{c[1]}" for c in cells))
 
 
 class _Vqdot(_Pass):
@@ -184,108 +218,123 @@ class _Vqdot(_Pass):
 
     feature, vlens, depth = "zvqdotq", VLENS, 4
 
-    def start(self, values: Sequence[str]) -> None:
-        self.configure(WORD_BITS, self.lanes)
-        self.r.emit(
-            *(f"vmv.v.x v{_DOTS + n}, {values[row]}" for n, (row, _) in enumerate(self.cells))
-        )
+    def place_dots(self) -> dict[tuple[int, int], int]:
+        cells = itertools.product(range(len(self.rows)), range(len(self.vectors)))
+        return {cell: n for n, cell in enumerate(cells, _DOTS)}
 
-    def fetch(self, part: int, k: int) -> None:
+    def fetch(self, k: int) -> None:
         for row, scalars in enumerate(self.scalars):
-            self.r.load(scalars[part], self.lhs, self.lhs_offset(row, k), "lw")
+            self.r.load(scalars[k // self.depth % 2], self.lhs, self.lhs_offset(row, k), "lw")
 
-    def multiply(self, part: int, weights: int, place: int) -> None:
+    def multiply(self, k: int, weights: int, vector: int, part: int) -> None:
         self.configure(WORD_BITS, self.lanes)
         for row, scalars in enumerate(self.scalars):
-            dots = _DOTS + self.cells.index((row, place))
-            self.r.emit(f".insn r 0x57, 6, 0x59, x{dots}, {scalars[part]}, x{weights} # vqdot.vx")
-
-    def finish(self) -> list[int]:
-        return [_DOTS + n for n in range(len(self.cells))]
+            operands = f"x{self.dots[row, vector]}, {scalars[k // self.depth % 2]}, x{weights}"
+            self.r.emit(f".insn r 0x57, 6, 0x59, {operands} # vqdot.vx")
 
 
 class _Vmadot(_Pass):
-    """Four rows by four columns, into a pair of registers that each hold two rows."""
-
     feature, vlens, depth = "xsmtvdot", (256,), 8
+    width = 4
 
     @classmethod
     def for_rows(cls, count: int) -> type[_Pass]:
-        return _VmadotOneRow if count == 1 else cls
+        return _VmadotOneRow if count == 1 else _VmadotRows
 
-    def start(self, values: Sequence[str]) -> None:
-        pairs = [values[row : row + 2] for row in range(0, len(values), 2)]
-        self.configure(WORD_BITS, self.lanes)
-        self.r.emit(*(f"vmv.v.x v{_DOTS + n}, {pair[-1]}" for n, pair in enumerate(pairs)))
-        for n, pair in enumerate(pairs):
-            if pair[0] != pair[-1]:
-                self.configure(WORD_BITS, self.lanes // 2, "tu")
-                self.r.emit(f"vmv.v.x v{_DOTS + n}, {pair[0]}")
-        self.configure(WORD_BITS, self.lanes)
-        for place, n in itertools.product(range(1, 2 * len(self.vectors)), range(len(pairs))):
-            self.r.emit(f"vmv.v.v v{_DOTS + 2 * place + n}, v{_DOTS + n}")
-
-    def fetch(self, part: int, k: int) -> None:
-        address = self.address(self.lhs, self.lhs_offset(0, k))
-        if len(self.rows) == _MOST_ROWS:
-            self.r.emit(f"vl1re32.v v{6 + part}, {address}")
-        else:
-            self.configure(WORD_BITS, 2 * len(self.rows))
-            self.r.emit(f"vle32.v v{6 + part}, {address}")
-
-    def multiply(self, part: int, weights: int, place: int) -> None:
-        self._vmadot(_DOTS + 2 * place, 6 + part, weights)
-
-    def _vmadot(self, dots: int, rows: int, columns: int) -> None:
+    def vmadot(self, dots: int, rows: int, columns: int) -> None:
         self.configure(8, self.vlen // 8)
         self.r.emit(f".insn r 0x2b, 3, 0x71, x{dots}, x{rows}, x{columns} # smt.vmadot")
 
-    def finish(self) -> list[int]:
-        """Two neighbours trade halves, so that each holds eight columns of one row."""
-        half = self.lanes // 2
-        homes = [_DOTS + 4 * vector + row // 2 + row % 2 * 2 for row, vector in self.cells]
-        even = [at for at, (row, _) in zip(homes, self.cells, strict=True) if row % 2 == 0]
-        odd = [at for at in homes if at not in even]
+
+class _VmadotRows(_Vmadot):
+    """Four rows by four columns, into a pair of registers that each hold two rows.
+
+    The dot products stay so, and the scales are spread to match. Widened, each row has a register.
+    """
+
+    buffers, scalars_a_row = (0,), 0
+
+    def place_dots(self) -> dict[tuple[int, int], int]:
+        """The second of each pair is left out where it would hold no rows."""
+        held = (0, 1, 2, 3) if len(self.rows) > 2 else (0, 2)
+        return {(n, vector): _DOTS + 4 * vector + n for n in held for vector in (0, 1)}
+
+    def fetch(self, k: int) -> None:
+        self._load_rows(6 + k // self.depth % 2, self.address(self.lhs, self.lhs_offset(0, k)))
+
+    def _load_rows(self, to: int, address: str) -> None:
+        if len(self.rows) == _MOST_ROWS:
+            self.r.emit(f"vl1re32.v v{to}, {address}")
+        else:
+            self.configure(WORD_BITS, 2 * len(self.rows))
+            self.r.emit(f"vle32.v v{to}, {address}")
+
+    def multiply(self, k: int, weights: int, vector: int, part: int) -> None:
+        self.vmadot(_DOTS + 4 * vector + 2 * part, 6 + k // self.depth % 2, weights)
+
+    def move_sums(self, instruction: str) -> None:
+        for row, quarter in itertools.product(range(len(self.rows)), range(4)):
+            home = self.home(row, quarter * self.lanes // 2)
+            self.r.emit(f"{instruction.format(1)} v{2 * _DOTS + 4 * quarter + row}, {home}")
+
+    def add_scaled(self) -> None:
+        r, half = self.r, self.lanes // 2
+        row_scales = self.address(self.lhs, self.lhs_offset(0, _PIECE))
+        self.load_scales()
+        self._load_rows(7, row_scales)
+        # A row's scale lies twice in its line. Times 2^32 + 1, it lies four times in v4 or v5.
         self.configure(WORD_BITS, self.lanes)
-        self.r.emit(*(f"vslidedown.vi v{n}, v{at - 2}, {half}" for n, at in enumerate(odd)))
-        self.r.emit(*(f"vslideup.vi v{at}, v{at + 2}, {half}" for at in even))
-        for n, at in enumerate(odd):
-            self.configure(WORD_BITS, half, "tu")
-            self.r.emit(f"vmv.v.v v{at}, v{n}")
-        return homes
+        r.emit("vwaddu.vv v4, v7, v7", "vmv.v.v v2, v0", "vmv.v.v v3, v1")
+        r.emit(f"vwmaccu.vx v4, {self.ones}, v7")
+        r.emit(*(f"vslideup.vi v{n}, v{n + 2}, {half}" for n in (0, 1)))
+        self.configure(WORD_BITS, half, "tu")
+        r.emit(*(f"vslidedown.vi v{n}, v{n}, {half}" for n in (2, 3)))
+        self.divide_lower()
+        dots = sorted(self.dots.values(), reverse=True)
+        r.emit(*(f"vmul.vv v{at}, v{at}, v{4 + at % 2}" for at in dots))
+        r.emit(*(f"vwmacc.vv v{2 * at}, v{at}, v{at // 4 % 2 + (at & 2)}" for at in dots))
 
 
 class _VmadotOneRow(_Vmadot):
     """Of two neighbours, one meets the activations as row 0 and the other as row 1.
 
-    So they share their pair of registers, and no halves are traded.
+    So they share their pair of registers, whose first then holds a whole vector of columns. Rows 2
+    and 3 are zeros, which leaves the second free to hold something else.
     """
 
-    # Two registers that keep only row 0 and only row 1, and then two for each part of a cell.
-    _MASKS, _ACTIVATIONS = 16, 18
+    buffers, lower, scalars_a_row = (0, 4), (11, 15), _PIECE // _Vmadot.depth
+    # Two registers that keep only row 0 and only row 1, and the first for a piece's activations.
+    _MASKS, _ACTIVATIONS = (9, 13), 16
+
+    def place_dots(self) -> dict[tuple[int, int], int]:
+        return {(0, vector): _DOTS + 2 * vector for vector in self.vectors}
 
     def write(self) -> None:
-        first = self._MASKS
+        first, second = self._MASKS
         self.configure(64, self.lanes // 2)
-        self.r.emit(f"vid.v v{first}")
-        self.r.emit(f"vrsub.vi v{first + 1}, v{first}, 0", f"vadd.vi v{first}, v{first}, -1")
+        self.r.emit(f"vid.v v{first}", f"vxor.vi v{second}, v{first}, 1")
+        for mask in self._MASKS:
+            self.r.emit(f"vadd.vi v{mask}, v{mask}, -1", f"vsra.vi v{mask}, v{mask}, 2")
         super().write()
 
-    def start(self, values: Sequence[str]) -> None:
-        self.configure(WORD_BITS, self.lanes)
-        self.r.emit(*(f"vmv.v.x v{dots}, {values[0]}" for dots in self.finish()))
-
-    def fetch(self, part: int, k: int) -> None:
-        scalar = self.early("ld", f"{self.lhs_offset(0, k)}({self.lhs})")
+    def fetch(self, k: int) -> None:
+        """All of a piece's at once, since they take another width than its multiplies."""
+        if k:
+            return
+        scalars = dict(zip(range(0, _PIECE, self.depth), self.scalars[0], strict=True))
+        for first, scalar in scalars.items():
+            self.r.load(scalar, self.lhs, self.lhs_offset(0, first))
         self.configure(64, self.lanes // 2)
-        first = self._ACTIVATIONS + 2 * part
-        self.r.emit(*(f"vand.vx v{first + j}, v{self._MASKS + j}, {scalar}" for j in range(2)))
+        for (first, scalar), part in itertools.product(scalars.items(), (0, 1)):
+            self.r.emit(
+                f"vand.vx v{self._activations(first, part)}, v{self._MASKS[part]}, {scalar}"
+            )
 
-    def multiply(self, part: int, weights: int, place: int) -> None:
-        self._vmadot(_DOTS + place // 2 * 2, self._ACTIVATIONS + 2 * part + place % 2, weights)
+    def _activations(self, k: int, part: int) -> int:
+        return self._ACTIVATIONS + 2 * (k // self.depth) + part
 
-    def finish(self) -> list[int]:
-        return [_DOTS + 2 * vector for _, vector in self.cells]
+    def multiply(self, k: int, weights: int, vector: int, part: int) -> None:
+        self.vmadot(self.dots[0, vector], self._activations(k, part), weights)
 
 
 def _source(unit: type[_Pass], vlen: int, tile: TileShape) -> str | None:
@@ -306,14 +355,15 @@ def _tile(unit: type[_Pass], format: Format, vlen: int) -> Tile:
     columns = _VECTORS * vlen // WORD_BITS
     costs = {(rows, columns): rows + _OVERHEAD for rows in range(1, _MOST_ROWS + 1)}
     source, needs = partial(_source, unit, vlen), frozenset({"riscv64", unit.feature})
-    packing = unit.packing(format)
+    packing = unit.packing(format, vlen)
     return Tile(packing, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
 
 
 _UNITS: tuple[type[_Pass], ...] = (_Vmadot, _Vqdot)
 TILES = [
-    _tile(unit, FORMATS[name], vlen)
+    _tile(unit, format, vlen)
+    for format in GROUPED
+    if format.activations.bits == 8 and not Packing.usual(format).field.zero_bits
     for unit in _UNITS
-    for name in ("int8-a8", "int4-a8", "int4-f16-a8")
     for vlen in unit.vlens
 ]

@@ -38,6 +38,9 @@ class Layout(NamedTuple):
     has_totals: bool = False
     # Whether a run's line of scales has the whole panel's for one group, and then for the next.
     scales_by_group: bool = False
+    # Vectors that lie so far apart trade halves of their cells, which are woven in two. The first
+    # then holds the first half of both, so that a byte of nibbles is one element of two vectors.
+    span: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ class Stream:
         levels = vectors.levels
         if layout.bits < WORD_BITS:
             levels = levels.astype(np.int8 if layout.bits < 8 else np.int16) + layout.bias
+        levels = self._traded(levels)
         words = _join(self._interleaved(levels, panel, layout.depth, layout.weave), layout.bits)
         if self.numbers.field and vectors.scales is not None:
             fields = padded(
@@ -156,14 +160,15 @@ class Stream:
         ]
         fields = self._apart(fields.reshape(*words.shape[:-1], -1), panel, 1).astype(np.int64)
         fields = self._regrouped(fields, panel, (layout.run, panel))
-        levels = self._apart(levels, panel, layout.depth, layout.weave).reshape(*fields.shape, -1)
+        levels = self._traded(self._apart(levels, panel, layout.depth, layout.weave))
+        levels = levels.reshape(*fields.shape, -1)
         values = field.less_zero(levels, fields[..., None]) * field.scale(fields[..., None])
         return np.asarray(values).reshape(*fields.shape[:-1], -1)[..., : self.depth(lines)]
 
     def vectors(self, packed: Array, indices: Array) -> Array:
         """The values of some vectors of one packed matrix."""
         panels, lanes = np.divmod(indices, self.panel_of(packed.shape))
-        if self.is_interleaved or self.layout.scales_by_group:
+        if self.is_interleaved or self.layout.scales_by_group or self.layout.span:
             return np.asarray(self.unpack(packed[panels, None])[np.arange(len(lanes)), lanes])
         return self.unpack(packed[panels, :, lanes][:, :, None])
 
@@ -179,6 +184,14 @@ class Stream:
             return _transposed(x, cell // weave, weave)
         cells = x.reshape(*x.shape[:-1], -1, panel // weave, weave, cell).swapaxes(-2, -4)
         return cells.reshape(*x.shape[:-2], -1, x.shape[-1] // panel)
+
+    def _traded(self, x: Array) -> Array:
+        """Its own inverse."""
+        if not (span := self.layout.span):
+            return x
+        depth = self.layout.depth
+        halves = x.reshape(-1, 2, span, x.shape[-1] // depth, 2, depth // 2)
+        return halves.swapaxes(1, 4).reshape(x.shape)
 
     def _regrouped(self, fields: Array, panel: int, shape: tuple[int, int]) -> Array:
         """Transposes each line of scales as a matrix of this shape, if the layout has it so."""
@@ -205,7 +218,10 @@ class Stream:
             lane = lane % (panel // weave) * weave + lane // (panel // weave)
         elif weave > 1:  # in two steps, since TVM simplifies their sum differently in a tile
             part = layout.depth // weave
-            bit, shift = k % part * weave * layout.bits, k // part % weave * layout.bits
+            turn = k // part % weave
+            if span := layout.span:
+                lane, turn = (lane // (2 * span) * 2 + turn) * span + lane % span, lane // span % 2
+            bit, shift = k % part * weave * layout.bits, turn * layout.bits
         field = self._field(read, panel, lane, line, bit, self.cell_bits)
         return self._level(field if shift is None else field >> shift)
 
