@@ -1,6 +1,7 @@
 """llama.cpp, built once by our zig: its libraries for RV64GC Linux, and its RVV kernels alone."""
 
 import hashlib
+import re
 import shlex
 import subprocess
 import sys
@@ -25,9 +26,10 @@ exec {} "$@"
 """
 # ggml takes the macro for a vector unit, and clang defines it without one.
 _TARGET = "-target", "riscv64-linux-musl", "-mcpu=baseline_rv64", "-g0", "-U__riscv_v_intrinsic"
+_CPU = "-mcpu=baseline_rv64+v+zfh+zvfh"
 # As its CMake files build a release by default, less the hints, which these kernels do not use.
 _VECTOR_FLAGS = (
-    *("-target", "riscv64-linux-musl", "-mcpu=baseline_rv64+v+zfh+zvfh", "-O3", "-DNDEBUG"),
+    *("-target", "riscv64-linux-musl", _CPU, "-O3", "-DNDEBUG"),
     *("-g0", "-w", "-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer"),
     # To be linked into a bare image, which keeps only what it calls.
     *("-mcmodel=medany", "-fno-exceptions", "-ffunction-sections", "-fdata-sections"),
@@ -76,20 +78,35 @@ def link(folder: Path, source: Path, program: Path) -> None:
 
 
 def vector_assembly(models: Path, core: str | None) -> dict[str, str]:
-    """Its RVV kernels by file, scheduled for `core` or for none. They are compiled once."""
+    """Its RVV kernels by file, scheduled for `core` or for none."""
     folder, listings = _folder(models), {}
+    flags = ["-Xclang=-tune-cpu", f"-Xclang={core}"] if core else []
     for name, language in {"quants.c": "cc", "repack.cpp": "c++"}.items():
-        listing = folder / f"{Path(name).stem}-{core or 'untuned'}.s"
-        if not listing.exists():
-            print(f"Making {listing}, once.", file=sys.stderr)
-            ggml, partial = _source(folder) / "ggml", listing.with_suffix(".partial")
-            flags = [f"-I{ggml / path}" for path in ("include", "src", "src/ggml-cpu")]
-            flags += ["-Xclang=-tune-cpu", f"-Xclang={core}"] if core else []
-            source = ggml / "src/ggml-cpu/arch/riscv" / name
-            _run(bundled_zig()[0], language, *_VECTOR_FLAGS, *flags, "-S", source, "-o", partial)
-            partial.rename(listing)
-        listings[f"{Path(name).stem}.S"] = listing.read_text()
+        source = _source(folder) / "ggml/src/ggml-cpu/arch/riscv" / name
+        listing = folder / f"{source.stem}-{core or 'untuned'}.s"
+        listings[f"{source.stem}.S"] = _compiled(listing, language, source, flags)
     return listings
+
+
+def matrix_assembly(models: Path) -> dict[str, str]:
+    """Its `vmadot` kernels. They are written for GNU's assembler, and so are spelled for LLVM's."""
+    folder = _folder(models)
+    original = _source(folder) / "ggml/src/ggml-cpu/spacemit/ime1_kernels.cpp"
+    text = original.read_text().replace('"vmadot ', '"smt.vmadot ')
+    source = folder / original.name
+    source.write_text(re.sub(r"(vsetvli +\w+, \w+, e\d+, mf?\d) ", r"\1, tu, mu ", text))
+    flags = ["-std=c++20", "-DRISCV64_SPACEMIT_IME1", f"-I{original.parent}", f"{_CPU}+xsmtvdot"]
+    return {"ime1_kernels.S": _compiled(source.with_suffix(".s"), "c++", source, flags)}
+
+
+def _compiled(listing: Path, language: str, source: Path, flags: list[str]) -> str:
+    if not listing.exists():
+        print(f"Making {listing}, once.", file=sys.stderr)
+        ggml, partial = _source(listing.parent) / "ggml", listing.with_suffix(".partial")
+        flags = [*(f"-I{ggml / path}" for path in ("include", "src", "src/ggml-cpu")), *flags]
+        _run(bundled_zig()[0], language, *_VECTOR_FLAGS, *flags, "-S", source, "-o", partial)
+        partial.rename(listing)
+    return listing.read_text()
 
 
 def _folder(models: Path) -> Path:

@@ -1,5 +1,6 @@
 """llama.cpp's RVV kernels as the entries of a package of ours, so that one model costs both."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ _BLOCK, _SCALE_BYTES = 32, 2
 _ZVFH_SINCE = (8, 1)
 # Of the largest result. All that differs from float64 is the rounding of 32 sums.
 _TOLERANCE = 1e-5
+_STACK_BYTES = 4096
 
 
 class Kernel(NamedTuple):
@@ -70,26 +72,48 @@ def macs_per_cycle(
     """
     kernels = (*KERNELS, IQ4_NL_DOT)
     listings = llama_build.vector_assembly(models, core if is_tuned else None)
-    package = _package(output, listings, core, kernels, *weight.shape)
+    entries = [_entry(each, *weight.shape) for each in kernels]
+    package = linked(output, listings, "".join(map(_declaration, kernels)), entries, core)
     with CYCLES.guest(package, {}) as guest:
-        return {each: _checked_rate(guest, each, x[: each.rows], weight) for each in kernels}
+        return {each: _rate(guest, each, x[: each.rows], weight) for each in kernels}
 
 
-def _package(
+def linked(
     output: Path,
     listings: dict[str, str],
+    declarations: str,
+    entries: Sequence[tuple[Entry, str]],
     core: str,
-    kernels: Sequence[Kernel],
-    columns: int,
-    depth: int,
+    features: str = "",
 ) -> Package:
-    mcpu = "+zfh+zvfh" if qemu_version(find_qemu()) >= _ZVFH_SINCE else "+zfh"
-    toolchain = CompileOptions(vlen=VLEN, mcpu=mcpu, mtune=core).resolve_toolchain()
+    features += "+zfh+zvfh" if qemu_version(find_qemu()) >= _ZVFH_SINCE else "+zfh"
+    toolchain = CompileOptions(vlen=VLEN, mcpu=features, mtune=core).resolve_toolchain()
     # Without their own lists of extensions, the files take the package's.
     files = {name: re.sub(r"(?m)^\s*\.attribute.*$", "", text) for name, text in listings.items()}
-    files["ggml.h"] = "#include <stddef.h>\n" + "".join(map(_declaration, kernels))
-    entries = [_entry(each, columns, depth) for each in kernels]
-    return c_package(output, toolchain, 1, entries, files)
+    files["ggml.h"] = "#include <stddef.h>\n" + declarations
+    return c_package(output, toolchain, 1, entries, files, stack_bytes=_STACK_BYTES)
+
+
+def product_entry(
+    name: str, x_bytes: int, w_bytes: int, shape: tuple[int, int, int]
+) -> tuple[Entry, list[str]]:
+    """For rows, columns and depth. It comes with the C pointers to its operands and its result."""
+    sizes = {"x": x_bytes, "w": w_bytes, "y": 4 * math.prod(shape[:2])}
+    offsets, _ = side_by_side(sizes)
+    inputs = tuple(Tensor(each, "uint8", (sizes[each],), "io", offsets[each]) for each in "xw")
+    result = Tensor("y", "float32", shape[:2], "io", offsets["y"])
+    entry = Entry(f"run_{name}", 1, inputs, (result,), (Call(name, name, macs=math.prod(shape)),))
+    return entry, [f"((char *)memory->io + {offsets[each]})" for each in sizes]
+
+
+def checked_rate(guest: Guest, name: str, operands: Sequence[Array], right: Array) -> float:
+    entry = guest.package.program.entry(f"run_{name}")
+    for tensor, values in zip(entry.inputs, operands, strict=True):
+        guest.write(tensor, values)
+    [cycles] = CYCLES.measure(guest, entry.name, 1)
+    if not np.abs(guest.read(entry.outputs[0]) - right).max() <= _TOLERANCE * np.abs(right).max():
+        raise SystemExit(f"{name} does not give the product of its operands")
+    return entry.calls[0].macs / cycles
 
 
 def _declaration(kernel: Kernel) -> str:
@@ -102,33 +126,24 @@ def _declaration(kernel: Kernel) -> str:
 
 def _entry(kernel: Kernel, columns: int, depth: int) -> tuple[Entry, str]:
     x_row, w_row = (depth // _BLOCK * _block_bytes(kind) for kind in ("Q8_0", kernel.weights))
-    sizes = {"x": kernel.rows * x_row, "w": columns * w_row, "y": 4 * kernel.rows * columns}
-    offsets, _ = side_by_side(sizes)
-    x, w, y = (f"((char *)memory->io + {offsets[name]})" for name in sizes)
+    shape = kernel.rows, columns, depth
+    entry, (x, w, y) = product_entry(kernel.function, kernel.rows * x_row, columns * w_row, shape)
     if kernel.columns == 1:
         arguments = f"(float *){y} + n, 0, {w} + n * {w_row}, 0, {x}, 0, 1"
         body = f"for (long n = 0; n < {columns}; n++) {kernel.function}({depth}, {arguments});"
     else:
         arguments = f"(float *){y}, {columns}, {w}, {x}, {kernel.rows}, {columns}"
         body = f"{kernel.function}({depth}, {arguments});"
-    inputs = tuple(Tensor(name, "uint8", (sizes[name],), "io", offsets[name]) for name in "xw")
-    result = Tensor("y", "float32", (kernel.rows, columns), "io", offsets["y"])
-    call = Call(kernel.function, kernel.function, macs=kernel.rows * columns * depth)
-    return Entry(f"run_{kernel.function}", 1, inputs, (result,), (call,)), body
+    return entry, body
 
 
-def _checked_rate(guest: Guest, kernel: Kernel, x: Array, weight: Array) -> float:
-    entry = guest.package.program.entry(f"run_{kernel.function}")
+def _rate(guest: Guest, kernel: Kernel, x: Array, weight: Array) -> float:
     (x_blocks, x), (w_blocks, weight) = _blocks(x, "Q8_0"), _blocks(weight, kernel.weights)
     if kernel.columns > 1 and kernel.weights == "Q4_0":  # repacked levels are two's complement
         w_blocks[..., _SCALE_BYTES:] ^= 0x88
-    guest.write(entry.inputs[0], _repacked(x_blocks, kernel.rows, kernel.run))
-    guest.write(entry.inputs[1], _repacked(w_blocks, kernel.columns, kernel.run))
-    [cycles] = CYCLES.measure(guest, entry.name, 1)
-    right = x @ weight.T
-    if not np.abs(guest.read(entry.outputs[0]) - right).max() <= _TOLERANCE * np.abs(right).max():
-        raise SystemExit(f"{kernel.function} does not give the product of its operands")
-    return entry.calls[0].macs / cycles
+    sides = (x_blocks, kernel.rows), (w_blocks, kernel.columns)
+    operands = [_repacked(blocks, together, kernel.run) for blocks, together in sides]
+    return checked_rate(guest, kernel.function, operands, x @ weight.T)
 
 
 def _blocks(matrix: Array, kind: str) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from forward import baseline, forward, fp32, harts, startup
 from generating import generating
 from harness import Harness, NotRunError
 from llama import llama
+from matrix_unit import matrix_unit
 from modes import modes, modes_timed, modes_untimed
 from rocket import rocket
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
@@ -37,6 +38,7 @@ DEFAULT = (
     large,
     vectors,
     yardstick,
+    matrix_unit,
     modes,
     attention,
     tuning,
