@@ -12,12 +12,13 @@ from tvm_qwen.numerics.formats import FORMATS, Format
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.choices import AttentionKey
 from tvm_qwen.schedules.spaces import Decisions
-from tvm_qwen.schedules.tiles.paged import PagedShape, paged_tile
+from tvm_qwen.schedules.tiles.paged import PagedShape, scalar_paged_tile
 from tvm_qwen.schedules.tiles.registry import (
     cheapest_size,
     is_fast,
     is_scalar,
     packing_for,
+    paged_tiles,
     search_sizes,
     tile_sizes,
 )
@@ -57,8 +58,10 @@ class AttentionPlan(NamedTuple):
         def narrow(columns: int, panel: int, depth: int) -> TileShape:
             shape = packing, self.tile_rows, columns, panel
             paged = PagedShape(*shape, lines=packing.lhs_lines(depth), rhs_bits=16)
-            fits = self.run > 1 and paged_tile(for_emulator=True).source(paged)
-            return paged if fits else TileShape(*shape)
+            # Only the scalar tile can run out of registers.
+            scalar = scalar_paged_tile(for_emulator=True)
+            fits = packing != scalar.packing or scalar.source(paged)
+            return paged if self.run > 1 and fits else TileShape(*shape)
 
         columns = self.key_columns, self.value_columns
         return tuple(map(narrow, columns, panels, (head_dim, block_tokens)))
@@ -137,15 +140,8 @@ class AttentionSpace:
         """Any tile but the paged one takes a block at a time."""
         layout = self.packing, self.panels, self._key.block_tokens
         tiles = *plan.tiles(*layout), *plan.narrow_tiles(*layout, self._key.head_dim)
-        paged = paged_tile(for_emulator=self._target.is_emulator)
-        is_paged = (
-            plan.run > 1
-            and self._is_scalar
-            and self.packing == paged.packing
-            and self._target.isa in paged.needs
-            and all(paged.source(tile) for tile in tiles if isinstance(tile, PagedShape))
-        )
-        return plan if is_paged else plan._replace(run=1)
+        paged = (tile for tile in tiles if isinstance(tile, PagedShape))
+        return plan if all(paged_tiles(self._target, t) for t in paged) else plan._replace(run=1)
 
     def fitted(self, drawn: Decisions) -> Decisions:
         return {**drawn, **self.plan(drawn)._asdict()}

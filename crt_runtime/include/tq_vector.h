@@ -22,6 +22,9 @@
 #include "tq_vector/fixed.h"
 #include "tq_vector/integer.h"
 #include "tq_vector/rows.h"
+
+/* Takes a reduction's lanes on to the next strip. Those from vl on keep what they had. */
+#define TQ_CARRY(partial, next, vl) ((partial) = __riscv_vmv_v_tu(partial, next, vl))
 #endif
 
 #endif

@@ -25,14 +25,15 @@ from tvm_qwen.schedules.tiles.routine import (
 )
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 
-_STARTS, _COUNT = LINES, "a4"
+STARTS, PAGED_LINES = LINES, "a4"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedShape(TileShape):
-    """`name(sums, lhs, rhs, starts, count)`: as a tile over `count` blocks, one after another.
+    """`name(sums, lhs, rhs, starts, lines)`: as a tile over several blocks, one after another.
 
-    Block n has its `lines` lines at rhs + starts[n]. Those of `lhs` follow on.
+    Block n has its `self.lines` lines at rhs + starts[n]. Those of `lhs` follow on, and are zeros
+    from `lines` to the end of that block, since a tile may take it whole.
     """
 
     lines: int
@@ -45,7 +46,7 @@ class PagedShape(TileShape):
     @property
     def prototype(self) -> str:
         plain = super().prototype.replace("int32_t *rhs", f"int{self.rhs_bits}_t *rhs")
-        return plain.replace("int64_t lines", "const int64_t *starts, int64_t count")
+        return plain.replace("int64_t lines", "const int64_t *starts, int64_t lines")
 
     @property
     def cells_a_word(self) -> int:
@@ -75,9 +76,9 @@ def _body(r: Routine, tile: PagedShape) -> None:
     words = [r.take(held, or_float=True) for _ in range(math.ceil(width / runs))]
     homes = [(total, f"{n * WORD}({SUMS})") for n, total in enumerate(sums)]
     lhs_line, rhs_line = tile.rows * WORD, tile.panel * WORD // tile.cells_a_word
-    start = f"ld {r.t0}, 0({_STARTS})", f"slli {r.t0}, {r.t0}, {tile.rhs_bits // 16}"
+    start = f"ld {r.t0}, 0({STARTS})", f"slli {r.t0}, {r.t0}, {tile.rhs_bits // 16}"
 
-    r.emit(f"mv {count}, {_COUNT}", *(load_word(*home) for home in homes))
+    r.emit(f"mv {count}, {PAGED_LINES}", *(load_word(*home) for home in homes))
     r.emit("1:", *start, f"add {RHS}, {RHS}, {r.t0}")
     r.point(end, LHS, tile.lines * lhs_line)
     r.emit("2:")
@@ -103,8 +104,9 @@ def _body(r: Routine, tile: PagedShape) -> None:
     r.advance(RHS, held * rhs_line)
     r.emit(f"bltu {LHS}, {end}, 2b", *start, f"sub {RHS}, {RHS}, {r.t0}")
     r.advance(RHS, -tile.lines * rhs_line)
-    r.advance(_STARTS, WORD)
-    r.emit(f"addi {count}, {count}, -1", f"bnez {count}, 1b")
+    r.advance(STARTS, WORD)
+    r.advance(count, -tile.lines)
+    r.emit(f"bgtz {count}, 1b")
     r.emit(*(store_word(*home) for home in homes))
 
 
@@ -114,6 +116,6 @@ def _split_narrow(r: Routine, word: str, cell: int, low: str, high: str) -> None
     r.emit(f"srai {high}, {word}, 48" if cell else f"sraiw {high}, {word}, 16")
 
 
-def paged_tile(*, for_emulator: bool) -> Tile:
+def scalar_paged_tile(*, for_emulator: bool) -> Tile:
     source, needs = partial(_source, for_emulator=for_emulator), frozenset({"riscv64"})
     return Tile(Packing.usual(FIXED), source, "assembly", needs, for_emulator=for_emulator)

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from tvm_qwen.numerics.formats import Format
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.board import board_tiles
+from tvm_qwen.schedules.tiles.paged import PagedShape, scalar_paged_tile
+from tvm_qwen.schedules.tiles.pipelined import vector_paged_tile
 from tvm_qwen.schedules.tiles.portable import portable
 from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
 from tvm_qwen.system.registry import collect
@@ -114,9 +116,24 @@ def search_sizes(target: Target, format: Format) -> list[Size]:
     return [(m, n) for m, n in sizes if is_fast(target, TileShape(packing, m, n, n))]
 
 
+def paged_tiles(target: Target, shape: PagedShape) -> list[Tile]:
+    """The one that goes with the target's best built-in tile, if there is one."""
+    best = tiles_for(target, shape.format)[0]
+    if best.vlen:
+        tile = vector_paged_tile(best.vlen, shape.rhs_bits)
+    else:
+        tile = scalar_paged_tile(for_emulator=target.is_emulator)
+    serves = not best.size and tile.packing == shape.packing and target.isa in tile.needs
+    return [tile] if serves and tile.source(shape) else []
+
+
 def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
     """The best tile that takes `shape`, and its source."""
-    for tile in tiles_for(target, shape.format, shape.packing):
+    if isinstance(shape, PagedShape):
+        tiles = paged_tiles(target, shape)
+    else:
+        tiles = tiles_for(target, shape.format, shape.packing)
+    for tile in tiles:
         fits = tile.size in (None, (shape.rows, shape.columns))
         if fits and (tile.skips_padding or not shape.padding) and (source := tile.source(shape)):
             return tile, source

@@ -72,16 +72,11 @@ class _OuterProducts(TileSeries):
             self.round(p, 1)
 
 
-def _last(p: Pass, groups: int) -> str:
-    """The register group that lies so many from the end."""
-    return f"v{REGISTERS - groups * p.lmul}"
-
-
 class _Floats(_OuterProducts):
     overhead = 1.0
 
     def unpack(self, p: Pass) -> list[list[str]]:
-        return [[f"vle32.v {_last(p, 1)}, ({p.rhs})", p.next_line()]]
+        return [[f"vle32.v {p.last_group(1)}, ({p.rhs})", p.next_line()]]
 
 
 class _Fused(_Floats):
@@ -91,7 +86,7 @@ class _Fused(_Floats):
         return REGISTERS // lmul - 1
 
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
-        return [f"vfmacc.vf {total}, {scalar}, {_last(p, 1)}"]
+        return [f"vfmacc.vf {total}, {scalar}, {p.last_group(1)}"]
 
     def write(self, p: Pass) -> None:
         p.configure(len(p.columns), p.lmul)
@@ -103,7 +98,7 @@ class _Fused(_Floats):
             self.clear(p)
             self.sweep(p)
             for row, block in enumerate(self.totals(p)):
-                home, total = p.sums_address(row), _last(p, 1)
+                home, total = p.sums_address(row), p.last_group(1)
                 p.emit(f"vle32.v {total}, {home}", f"vfadd.vv {block}, {total}, {block}")
                 p.emit(f"vse32.v {block}, {home}")
 
@@ -115,9 +110,9 @@ class _Sequential(_Floats):
         return REGISTERS // lmul - 2
 
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
-        product = _last(p, 2)
+        product = p.last_group(2)
         return [
-            f"vfmul.vf {product}, {_last(p, 1)}, {scalar}",
+            f"vfmul.vf {product}, {p.last_group(1)}, {scalar}",
             f"vfadd.vv {total}, {total}, {product}",
         ]
 
@@ -130,7 +125,7 @@ class _Sequential(_Floats):
 
 
 class _Fixed(_OuterProducts):
-    """A column's pair is loaded as one element of 64 bits, and narrowed to each of its halves."""
+    """For host_simd.py's layout: a column's pair is loaded whole, and narrowed to each half."""
 
     packing = Packing.usual(FIXED)
     lmuls = (1, 2, _WIDEST_TO_WIDEN)
@@ -140,14 +135,14 @@ class _Fixed(_OuterProducts):
         return (REGISTERS // lmul - 3) // 2
 
     def unpack(self, p: Pass) -> list[list[str]]:
-        pairs, half = _last(p, 2), _last(p, 3)
+        pairs, half = p.last_group(2), p.last_group(3)
         return [
             [f"vle64.v {pairs}, ({p.rhs})", p.next_line(), f"vnsrl.wi {half}, {pairs}, 0"],
             [f"vnsrl.wx {half}, {pairs}, {p.routine.t1}"],
         ]
 
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
-        return [f"vwmacc.vx {total}, {scalar}, {_last(p, 3)}"]
+        return [f"vwmacc.vx {total}, {scalar}, {p.last_group(3)}"]
 
     def write(self, p: Pass) -> None:
         p.configure(len(p.columns), p.lmul)
@@ -171,7 +166,7 @@ class _Scaled(_OuterProducts):
         return (REGISTERS - max(self.busy * lmul, 3 * min(lmul, _WIDEST_TO_WIDEN))) // lmul
 
     def multiply(self, p: Pass, total: str, scalar: str) -> list[str]:
-        return [f"vmacc.vx {total}, {scalar}, {_last(p, 2)}"]
+        return [f"vmacc.vx {total}, {scalar}, {p.last_group(2)}"]
 
     def sum_group(self, p: Pass, weight_lines: int) -> None:
         self.clear(p)
@@ -201,7 +196,7 @@ class _Int8(_Scaled):
     overhead = 2.25
 
     def unpack(self, p: Pass) -> list[list[str]]:
-        words, weights = _last(p, 1), _last(p, 2)
+        words, weights = p.last_group(1), p.last_group(2)
         # Flipping a biased byte's top bit leaves the weight in two's complement.
         load = [f"vle32.v {words}, ({p.rhs})", p.next_line()]
         load.append(f"vxor.vx {words}, {words}, {p.routine.t1}")
@@ -233,8 +228,10 @@ class _Grouped(_Scaled):
         return Groups(p).activation(row, k)
 
     def unpack(self, p: Pass) -> list[list[str]]:
-        words, weights, bits = _last(p, 1), _last(p, 2), self.packing.rhs_layout.bits
-        less = [f"vsub.vv {weights}, {weights}, {_last(p, 3)}"] * bool(self.packing.field.zero_bits)
+        words, weights, bits = p.last_group(1), p.last_group(2), self.packing.rhs_layout.bits
+        less = [f"vsub.vv {weights}, {weights}, {p.last_group(3)}"] * bool(
+            self.packing.field.zero_bits
+        )
         first, *others = (signed(weights, words, n, bits) + less for n in range(0, WORD_BITS, bits))
         return [[f"vle32.v {words}, ({p.rhs})", p.next_line(), *first], *others]
 
@@ -248,8 +245,8 @@ class _Grouped(_Scaled):
         p.configure(len(p.columns), p.lmul)
         with groups.each():
             if self.packing.field.zero_bits:
-                p.emit(f"vle32.v {_last(p, 3)}, ({groups.line})")
-                groups.zeros(_last(p, 3))
+                p.emit(f"vle32.v {p.last_group(3)}, ({groups.line})")
+                groups.zeros(p.last_group(3))
             self.sum_group(p, self.packing.rhs.group_lines)
             for row, dots in enumerate(self.totals(p)):
                 p.emit(f"vmul.vx {dots}, {dots}, {groups.load_row_scale(row)}")

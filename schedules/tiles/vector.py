@@ -61,6 +61,10 @@ class Pass:
         t0 = self.routine.t0
         self.emit(f"li {t0}, {columns}", f"vsetvli zero, {t0}, e{bits}, m{lmul}, ta, ma")
 
+    def last_group(self, groups: int) -> str:
+        """The register group that lies so many from the end."""
+        return f"v{REGISTERS - groups * self.lmul}"
+
     def next_line(self) -> str:
         return f"add {self.rhs}, {self.rhs}, {self.stride}"
 

@@ -101,6 +101,7 @@ def test_vectors_take_every_loop_over_tokens_and_change_no_bit(scalar, tmp_path)
     expected = results(scalar)
     assert all(y.tobytes() == expected[name].tobytes() for name, y in results(package).items())
     source = (package.path / "src" / "kernels.c").read_text()
+    assert "_in_32s(" in source
     for function in ("tq_times", "tq_exp_below", "tq_add_wide", "tq_larger", "tq_dequantize"):
         assert f"{function}_" in source
         assert f"{function}(" not in source
@@ -190,4 +191,4 @@ def test_a_16_bit_cache_rounds_as_documented_with_the_same_bits_everywhere(
             assert error < 2e-5 < np.abs(y - reference(window, arrays)).max(), name
             assert bits.setdefault(window, y.tobytes()) == y.tobytes(), (name, flags)
     assert "__riscv_vle16" in sources[1]
-    assert ("_int16(" in sources[0]) == (numerics == "fixed")
+    assert all(("_int16(" in source) == (numerics == "fixed") for source in sources[:2])

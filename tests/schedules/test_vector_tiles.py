@@ -13,7 +13,7 @@ from tvm_qwen.compiler.frontend.model import import_model
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import design
 from tvm_qwen.measure.c_package import c_package
-from tvm_qwen.numerics.formats import BFLOAT, FORMATS
+from tvm_qwen.numerics.formats import BFLOAT, FIXED, FORMATS
 from tvm_qwen.numerics.modes import NUMERICS
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.package.program import Call, Entry
@@ -34,11 +34,11 @@ CHECKED = {name: format for name, format in FORMATS.items() if format is not BFL
 VARIANTS = [format for name, format in CHECKED.items() if name not in NUMERICS]
 
 
-def check_at_boot(target, sizes, folder, edit=lambda source: source):
+def check_at_boot(target, sizes, folder, edit=lambda source: source, packing_of=Packing.usual):
     """One image, which puts each (format, rows, columns) through the checks of a board's tile."""
     header, dispatch, assembly, checked = ['#include "tq_model.h"'], ['#include "tiles.h"'], [], []
     for format, rows, columns in sizes:
-        packing = Packing.usual(format)
+        packing = packing_of(format)
         narrow, wide = (TileShape(packing, rows, columns, n * columns) for n in (1, 2))
         tiles, sources = zip(*(implement(target, shape) for shape in (narrow, wide)), strict=True)
         assert {(tile.vlen, tile.language) for tile in tiles} == {(target.vlen, "assembly")}
@@ -80,6 +80,13 @@ def sizes_to_check(vlen):
 @pytest.mark.parametrize("vlen", VLENS)
 def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path):
     check_at_boot(Target.of(vlen=vlen), sizes_to_check(vlen), tmp_path)
+
+
+def test_pipelined_tiles_do_too(tmp_path):
+    target = Target.of(vlen=128)
+    sizes = [each for each in sizes_to_check(128) if each[0] is FIXED]
+    assert packing_for(target, FIXED) == Packing.of_depth(FIXED, 1)
+    check_at_boot(target, sizes, tmp_path, packing_of=lambda format: packing_for(target, format))
 
 
 def test_scalar_tiles_of_the_grouped_formats_do_too(tmp_path):

@@ -66,4 +66,6 @@ def test_any_decisions_give_tiles_that_the_target_has(board, numerics, tmp_path)
         for tile in plan.tiles(space.packing, space.panels, 32):
             assert tile.panel % tile.columns == 0
             assert implement(target, tile)
-            assert not isinstance(tile, PagedShape) or (board, numerics) == ("scalar", "fixed")
+            assert not isinstance(tile, PagedShape) or (
+                numerics == "fixed" and board != "own tiles"
+            )

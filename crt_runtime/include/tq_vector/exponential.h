@@ -25,14 +25,19 @@ TQ_INLINE vuint32m2_t tq_exp2_fractions(vint64m4_t t, size_t vl) {
   return __riscv_vadd(step, __riscv_vmulhu(step, growth, vl), vl);
 }
 
+/* The fraction's leading bit, and any carry from rounding, add to the exponent's `field`. */
+TQ_INLINE vfloat32m2_t tq_normal_floats(vuint32m2_t fraction, vuint32m2_t field, size_t vl) {
+  vuint32m2_t rounded = __riscv_vssrl(fraction, 8, __RISCV_VXRM_RNU, vl);
+  return tq_float_v(__riscv_vmacc(rounded, 1u << 23, field, vl), vl);
+}
+
 TQ_INLINE vfloat32m2_t tq_exp_v(vfloat32m2_t x, size_t vl) {
   vint64m4_t t = tq_times_log2e_lanes(tq_magnitude_v(x, vl), vl);
   t = __riscv_vrsub_mu(__riscv_vmsgeu(tq_bits_v(x, vl), TQ_SIGN, vl), t, t, 0, vl);
   vuint32m2_t fraction = tq_exp2_fractions(t, vl);
   vint32m2_t power = __riscv_vnsra(t, 32, vl);
   vuint32m2_t field = __riscv_vreinterpret_u32m2(__riscv_vadd(power, 126, vl));
-  vuint32m2_t rounded = __riscv_vssrl(fraction, 8, __RISCV_VXRM_RNU, vl);
-  vfloat32m2_t normal = tq_float_v(__riscv_vmacc(rounded, 1u << 23, field, vl), vl);
+  vfloat32m2_t normal = tq_normal_floats(fraction, field, vl);
   vbool16_t beyond = __riscv_vmsgtu(field, 126 + 127, vl);
   if (!tq_any_lane(beyond, vl)) return normal;
 

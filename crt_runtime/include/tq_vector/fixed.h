@@ -51,9 +51,19 @@ TQ_INLINE float tq_take_factor(int32_t *n) {
   return tq_float((uint32_t)(taken + 127) << 23);
 }
 
+/* The float 2^(n - 126), for n up to 253. */
+TQ_INLINE vfloat32m2_t tq_normal_powers(vuint32m2_t n, size_t vl) {
+  return tq_float_v(__riscv_vsll(__riscv_vadd(n, 1, vl), 23, vl), vl);
+}
+
 TQ_INLINE vuint64m4_t tq_scale_up_v(vfloat32m2_t x, vint32m2_t shift, size_t vl) {
-  vfloat64m4_t size = tq_scale_lanes(__riscv_vfwcvt_f(tq_abs_v(x, vl), vl), shift, vl);
-  return __riscv_vfcvt_xu(size, __RISCV_FRM_RUP, vl);
+  vuint32m2_t above_least = __riscv_vreinterpret_u32m2(__riscv_vadd(shift, 126, vl));
+  if (TQ_RARELY(tq_any_lane(__riscv_vmsgtu(above_least, 253, vl), vl))) {
+    vfloat64m4_t size = tq_scale_lanes(__riscv_vfwcvt_f(tq_abs_v(x, vl), vl), shift, vl);
+    return __riscv_vfcvt_xu(size, __RISCV_FRM_RUP, vl);
+  }
+  vfloat32m2_t size = tq_abs_v(x, vl), power = tq_normal_powers(above_least, vl);
+  return __riscv_vfwcvt_xu(__riscv_vfmul(size, power, __RISCV_FRM_RUP, vl), __RISCV_FRM_RUP, vl);
 }
 
 /* The products round up too, so that one which underflows still comes to 1. */
@@ -64,13 +74,21 @@ TQ_INLINE vuint64m4_t tq_scale_up_vx(vfloat32m2_t x, int32_t shift, size_t vl) {
 }
 
 TQ_INLINE vint32m2_t tq_quantize_v(vfloat32m2_t x, vint32m2_t shift, size_t vl) {
-  return __riscv_vfncvt_x(tq_scale_lanes(__riscv_vfwcvt_f(x, vl), shift, vl), vl);
+  vuint32m2_t above_least = __riscv_vreinterpret_u32m2(__riscv_vadd(shift, 126, vl));
+  if (TQ_RARELY(tq_any_lane(__riscv_vmsgtu(above_least, 253, vl), vl))) {
+    return __riscv_vfncvt_x(tq_scale_lanes(__riscv_vfwcvt_f(x, vl), shift, vl), vl);
+  }
+  return __riscv_vfcvt_x(__riscv_vfmul(x, tq_normal_powers(above_least, vl), vl), vl);
 }
 
 TQ_INLINE vint32m2_t tq_quantize_vx(vfloat32m2_t x, int32_t shift, size_t vl) {
   x = __riscv_vfmul(x, tq_take_factor(&shift), vl);
   if (TQ_RARELY(shift)) x = __riscv_vfmul(x, tq_take_factor(&shift), vl);
   return __riscv_vfcvt_x(x, vl);
+}
+
+TQ_INLINE vint32m2_t tq_multiply_high_v(vint32m2_t a, vint32m2_t b, size_t vl) {
+  return __riscv_vmulh(a, b, vl);
 }
 
 TQ_INLINE vfloat32m2_t tq_dequantize_v(vuint64m4_t sum, vint32m2_t shift, size_t vl) {
@@ -81,8 +99,7 @@ TQ_INLINE vfloat32m2_t tq_dequantize_v(vuint64m4_t sum, vint32m2_t shift, size_t
     vfloat64m4_t exact = tq_scale_lanes(__riscv_vfwcvt_f(rounded, vl), __riscv_vneg(shift, vl), vl);
     return tq_check_finite_v(__riscv_vfncvt_f(exact, vl), vl);
   }
-  vuint32m2_t scale = __riscv_vsll(__riscv_vadd(above_least, 1, vl), 23, vl);
-  return __riscv_vfmul(rounded, tq_float_v(scale, vl), vl);
+  return __riscv_vfmul(rounded, tq_normal_powers(above_least, vl), vl);
 }
 
 /* tq_sum_again for the lanes that need it, one at a time. */

@@ -15,6 +15,8 @@ TQ_INLINE vfloat32m2_t tq_larger_v(vfloat32m2_t peak, vfloat32m2_t x, size_t vl)
 }
 
 TQ_INLINE float tq_larger_fold(float peak, vfloat32m2_t x, size_t vl) {
+  /* That is usual in a long row, and takes half as long to see. */
+  if (__riscv_vcpop(__riscv_vmflt(x, peak, vl), vl) == vl) return peak;
   vint32m2_t bits = __riscv_vreinterpret_i32m2(x);
   vint32m1_t first = __riscv_vmv_s_x_i32m1((int32_t)tq_bits(peak), vl);
   int32_t most = __riscv_vmv_x(__riscv_vredmax(bits, first, vl));

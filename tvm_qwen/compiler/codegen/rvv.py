@@ -85,10 +85,10 @@ class Vectors:
         self._statements: list[tirx.Bind] = []
         self._is_lazy = False
 
-    def then(self, last: tirx.Stmt) -> tirx.Stmt:
+    def then(self, *last: tirx.Stmt) -> tirx.Stmt:
         """The statements so far, and `last`, which uses their results."""
         statements, self._statements = self._statements, []
-        return tirx.stmt_seq(*statements, last)
+        return tirx.stmt_seq(*statements, *last)
 
     @contextmanager
     def lazily(self) -> Iterator[None]:
@@ -177,16 +177,20 @@ class Vectors:
 
     def store(self, first: Expr, stride: Expr, vector: Expr) -> tirx.Stmt:
         strided, place = self._place(first, stride)
-        return self._effect(f"vs{strided}", *place, vector)
+        return self._effect(f"__riscv_vs{strided}", *place, vector)
 
     def gather(self, buffer: tirx.Buffer, indices: Expr) -> Expr:
         return self._intrinsic(str(buffer.dtype), "vluxei64", *self._places(buffer, indices))
 
     def scatter(self, buffer: tirx.Buffer, indices: Expr, vector: Expr) -> tirx.Stmt:
-        return self._effect("vsoxei64", *self._places(buffer, indices), vector)
+        return self._effect("__riscv_vsoxei64", *self._places(buffer, indices), vector)
 
-    def _effect(self, name: str, *arguments: Expr) -> tirx.Stmt:
-        call = tirx.call_extern("void", f"__riscv_{name}", *arguments, self.vl)
+    def carry(self, partial: Expr, vector: Expr) -> tirx.Stmt:
+        """Assigns to the first `vl` lanes of `partial`, as TensorIR itself cannot."""
+        return self._effect("TQ_CARRY", partial, vector)
+
+    def _effect(self, function: str, *arguments: Expr) -> tirx.Stmt:
+        call = tirx.call_extern("void", function, *arguments, self.vl)
         return self.then(tirx.Evaluate(call))
 
     def _place(self, first: Expr, stride: Expr) -> tuple[str, list[Expr]]:

@@ -12,7 +12,6 @@ from tvm_qwen.compiler.passes.kernels import Kernel
 from tvm_qwen.numerics.layout import Stream
 from tvm_qwen.numerics.numbers import WHOLE
 from tvm_qwen.package.metadata import TileUse
-from tvm_qwen.schedules.tiles.paged import PagedShape, paged_tile
 from tvm_qwen.schedules.tiles.portable import any_panel_prototype, plain_loops
 from tvm_qwen.schedules.tiles.registry import implement
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
@@ -61,7 +60,7 @@ TQ_TILE_CHECK({name}, "{file}", {is_float},
 
 def tile_sources(calls: CallList, target: Target) -> dict[str, str]:
     shapes = sorted({shape for kernel in calls.kernels for shape in kernel.tiles}, key=_order)
-    tiles = {shape: _implement(target, shape) for shape in shapes}
+    tiles = {shape: implement(target, shape) for shape in shapes}
     files = {"tiles.c": ['#include "tiles.h"\n']}
     for tile, source in tiles.values():
         files.setdefault(_file(tile, target), []).append(source)
@@ -84,7 +83,7 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
     """By kernel: the functions that do its multiplying, and where they lie in the package."""
 
     def use(shape: TileShape) -> TileUse:
-        tile, _ = _implement(target, shape)
+        tile, _ = implement(target, shape)
         name, file = tile.function or shape.name, tile.file or f"src/{_file(tile, target)}"
         return TileUse(name, shape.format.name, shape.rows, shape.columns, file)
 
@@ -94,20 +93,13 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
 
 def with_set_up(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> tirx.PrimFunc:
     """A kernel that calls a tile of the board's own does so between that tile's two hooks."""
-    own = next((_implement(target, shape)[0].function for shape in kernel.tiles), None)
+    own = next((implement(target, shape)[0].function for shape in kernel.tiles), None)
     if own is None:
         return loops
     enter, leave = (
         tirx.Evaluate(tirx.call_extern("void", f)) for f in (f"enter_{own}", "tq_leave_tile")
     )
     return loops.with_body(tirx.stmt_seq(enter, loops.body, leave))
-
-
-def _implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
-    paged = paged_tile(for_emulator=target.is_emulator)
-    if isinstance(shape, PagedShape) and (source := paged.source(shape)):
-        return paged, source
-    return implement(target, shape)
 
 
 def _order(shape: TileShape) -> tuple[str, int, int, int, str]:

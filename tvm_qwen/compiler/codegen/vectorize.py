@@ -1,8 +1,8 @@
 """Lowers the loops that a schedule has vectorised to RVV, since TVM would print them as invalid C.
 
 A loop runs in strips of whole vectors, and its last strip is shorter, so no edge is scalar. Each
-lane does what one round of the loop did, and a reduction takes its lanes in order, so no bit
-changes. A loop with anything in it that has no vector form stays as it is.
+lane does what one round of the loop did, and a reduction of floats takes its lanes in order, so no
+bit changes. A loop with anything in it that has no vector form stays as it is.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ from tvm_qwen.compiler.graph.shapes import Expr
 from tvm_qwen.schedules.walk import find, substituted
 
 _COMMUTATIVE = tirx.Add, tirx.Mul
+# Steps that keep the largest of some integers.
+_MAXIMA = "tq_raise_exponent", "tq_maximum_signed"
 
 
 def vectorize(function: tirx.PrimFunc, vlen: int) -> tirx.PrimFunc:
@@ -42,13 +44,15 @@ def _in_strips(loop: tirx.For, lanes: int) -> tirx.Stmt:
     counter, extent = loop.loop_var, loop.extent
     most = tirx.const(lanes, dtype_of(counter))
     if isinstance(extent, tirx.IntImm) and (extent.value < lanes or extent.value % lanes == 0):
-        body = _Strip(loop, tirx.min(extent, most)).statement(loop.body)
+        strip = _Strip(loop, tirx.min(extent, most), most)
+        body = strip.statement(loop.body)
     else:
         vl = tirx.Var("vl", dtype_of(counter))
         left = sym.Analyzer().simplify(loop.min + extent) - counter
-        length = tirx.Bind(vl, tirx.min(left, most))
-        body = tirx.stmt_seq(length, _Strip(loop, vl).statement(loop.body))
-    return tirx.For(counter, loop.min, extent, tirx.ForKind.SERIAL, body, step=most)
+        strip = _Strip(loop, vl, most)
+        body = tirx.stmt_seq(tirx.Bind(vl, tirx.min(left, most)), strip.statement(loop.body))
+    strips = tirx.For(counter, loop.min, extent, tirx.ForKind.SERIAL, body, step=most)
+    return tirx.stmt_seq(*strip.before, strips, *strip.after)
 
 
 def _is_call(node: object, name: str) -> bool:
@@ -58,8 +62,14 @@ def _is_call(node: object, name: str) -> bool:
 class _Strip:
     """Translates a loop's body for `vl` rounds at once. The counter is that of the first."""
 
-    def __init__(self, loop: tirx.For, vl: Expr) -> None:
+    def __init__(self, loop: tirx.For, vl: Expr, lanes: tirx.IntImm) -> None:
         self._loop, self._counter, self._vectors = loop, loop.loop_var, Vectors(vl)
+        self._lanes = lanes
+        # The body's own variables that differ from lane to lane.
+        self._named: dict[Expr, Expr] = {}
+        # What goes around the loop.
+        self.before: list[tirx.Stmt] = []
+        self.after: list[tirx.Stmt] = []
 
     def statement(self, node: tirx.Stmt) -> tirx.Stmt:
         match node:
@@ -69,6 +79,9 @@ class _Strip:
                 return tirx.stmt_seq(*map(self.statement, node.seq))
             case tirx.Bind() if not self._varies(node.value):
                 return node
+            case tirx.Bind():
+                self._named[node.var] = self._vector(node.value)
+                return self._vectors.then()
             case tirx.IfThenElse() if not self._varies(node.condition):
                 other = None if node.else_case is None else self.statement(node.else_case)
                 return tirx.IfThenElse(node.condition, self.statement(node.then_case), other)
@@ -101,13 +114,45 @@ class _Strip:
         if not arguments or not tvm_ffi.structural_equal(arguments[0], total):
             raise NoVectorFormError(store)
         form, given = self._form([f"{name}_fold_vx", f"{name}_fold"], arguments)
+        is_sum = name.startswith(("tq_sum_int", "tq_sum_uint"))
+        if (is_sum or (name in _MAXIMA and form.endswith("_fold"))) and self._can_carry(total):
+            return self._carried(store, None if is_sum else name, given[1:])
         folded = tirx.call_pure_extern(dtype_of(value), form, *given, self._vectors.vl)
         return self._vectors.then(tirx.BufferStore(store.buffer, folded, store.indices))
 
+    def _can_carry(self, total: Expr) -> bool:
+        """Whether there may be several strips, and the total has one place for all of them."""
+        extent, body = self._loop.extent, self._loop.body
+        if isinstance(extent, tirx.IntImm) and extent.value <= self._lanes.value:
+            return False
+        bound = {each.var for each in find(body, tirx.Bind)}
+        return not find(body, tirx.IfThenElse) and bound.isdisjoint(find(total, tirx.Var))
+
+    def _carried(
+        self, store: tirx.BufferStore, maximum: str | None, terms: Sequence[Expr]
+    ) -> tirx.Stmt:
+        """Each lane keeps a sum or a `maximum` of its own, and those are folded only once."""
+        total, whole, vectors = store.buffer[store.indices[0]], Vectors(self._lanes), self._vectors
+        dtype = dtype_of(total)
+        partial = whole.splat(total if maximum else tirx.const(0, dtype))
+        self.before.append(whole.then())
+        if maximum:
+            fold, last = "tq_maximum_signed_fold", whole.cast(partial, "int64")
+        else:
+            fold, last = f"tq_sum_{dtype}_fold", partial
+        folded = tirx.call_pure_extern(dtype_of(last), fold, total, last, self._lanes)
+        self.after.append(
+            whole.then(tirx.BufferStore(store.buffer, folded.astype(dtype), store.indices))
+        )
+        step = vectors.call(dtype, f"{maximum}_v" if maximum else "__riscv_vadd", partial, *terms)
+        return vectors.carry(partial, step)
+
     def _varies(self, node: Expr) -> bool:
-        return any(var.same_as(self._counter) for var in find(node, tirx.Var))
+        return any(var.same_as(self._counter) or var in self._named for var in find(node, tirx.Var))
 
     def _stride(self, index: Expr) -> Expr | None:
+        if any(var in self._named for var in find(index, tirx.Var)):
+            return None
         terms = sym.detect_linear_equation(index, [self._counter])
         return terms[0] if terms else None
 
@@ -117,7 +162,7 @@ class _Strip:
             return vectors.splat(node)
         match node:
             case tirx.Var():
-                return vectors.count_from(node)
+                return self._named[node] if node in self._named else vectors.count_from(node)
             case ir.TensorLoad(indices=[index]):
                 if (stride := self._stride(index)) is None:
                     return vectors.gather(node.source, self._vector(index))

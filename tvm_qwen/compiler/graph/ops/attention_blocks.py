@@ -73,7 +73,7 @@ class _Task(ABC):
         self.noted: list[Operand] = []
 
     def emit(self) -> None:
-        # The paged tile takes whole blocks, and any other whole lines.
+        # A paged tile may take whole blocks, and any other takes whole lines.
         unit = BLOCK_TOKENS if isinstance(self.value_tile, PagedShape) else self.cell
         multiplied = ceil_div(self.end, unit) * unit
         self._score()
@@ -139,8 +139,9 @@ class _Task(ABC):
                         at = [query, first + lane + column]
                         dot = dots[[query * tile.columns + column]]
                         cached = [page, self.head, 0, 0, lane + column, 0]
-                        store(self.scores, at, self._scaled(dot, query, cached))
-                        store(peak, [0], c_call("float32", "tq_larger", peak[[0]], self.scores[at]))
+                        score = let("score", self._scaled(dot, query, cached))
+                        store(self.scores, at, score)
+                        store(peak, [0], c_call("float32", "tq_larger", peak[[0]], score))
                     store(self.peaks, [query], peak[[0]])
 
     def _set_weight(self, query: Expr, token: Expr, weight: Expr) -> None:
@@ -189,14 +190,14 @@ class _Task(ABC):
             first = run * self.run
             count = tirx.min(self.blocks - first, self.run)
             with span("value_page", "block", count) as block:
-                _touches(self.operands, [starts])
                 page = self.where.page(self.first_block + first + block)
                 store(starts, [block], page * math.prod(self.values.shape[1:]))
             with span("value_tile", "tile", tiles) as n, T.sblock("sums"):
                 _touches([self.weights, self.values, starts], [sums])
                 weights = self.weights[[first * lines, 0, 0]]
                 values = self.values[[0, self.head, *_corner(tile, n)]]
-                _call_paged(tile, [sums[[n * size]], weights, values, starts[[0]]], count)
+                used = tirx.min(ceil_div(self.end, self.cell) - first * lines, self.run * lines)
+                _call_paged(tile, [sums[[n * size]], weights, values, starts[[0]]], used)
 
     def _times(self, x: Expr, factor: Expr) -> Expr:
         return x * factor
@@ -210,11 +211,9 @@ class FloatTask(_Task):
         total = _reset(self.total, 0)
         with span("power", "token", self.end, self.start, in_order=True) as token:
             at = [query, token]
-            store(
-                self.scores, at, c_call("float32", "tq_exp", self.scores[at] - self.peaks[[query]])
-            )
-            store(total, [0], total[[0]] + self.scores[at].astype("float64"))
-            self._set_weight(query, token, self._weight(self.scores[at], token))
+            power = let("power", c_call("float32", "tq_exp", self.scores[at] - self.peaks[[query]]))
+            store(total, [0], total[[0]] + power.astype("float64"))
+            self._set_weight(query, token, self._weight(power, token))
         store(self.scales, [query], c_call("float32", "tq_reciprocal", total[[0]]))
 
     def _weight(self, power: Expr, token: Expr) -> Expr:
@@ -274,10 +273,10 @@ class FixedTask(_Task):
         top = _reset(self.top, fixed.ZERO_EXPONENT)
         with span("power", "token", self.end, self.start, in_order=True) as token:
             at = [query, token]
-            power = c_call("float32", "tq_exp_below", self.scores[at], self.peaks[[query]])
-            store(self.scores, at, power)
-            store(total, [0], c_call("float64", "tq_add_wide", total[[0]], self.scores[at]))
-            store(top, [0], fixed.raise_exponent(top[[0]], self.scores[at], self.balance[[token]]))
+            below = c_call("float32", "tq_exp_below", self.scores[at], self.peaks[[query]])
+            store(self.scores, at, power := let("power", below))
+            store(top, [0], fixed.raise_exponent(top[[0]], power, self.balance[[token]]))
+            store(total, [0], c_call("float64", "tq_add_wide", total[[0]], power))
         store(self.scales, [query], c_call("float32", "tq_reciprocal", total[[0]]))
 
         norm = _reset(self.norm, 0)
@@ -322,7 +321,7 @@ class _Reader:
         corner = _corner(self._tile, n)
         rhs = self._wide[corner] if self._wide else self._cache[[self._page, self._head, *corner]]
         if self._start:
-            _call_paged(self._tile, [sums, lhs, rhs, self._start[[0]]], 1)
+            _call_paged(self._tile, [sums, lhs, rhs, self._start[[0]]], lines)
         else:
             emit_call(self._tile, sums, lhs, rhs, lines)
 
@@ -333,8 +332,8 @@ def _corner(tile: TileShape, n: Expr) -> Index:
     return [n // across, 0, n % across * tile.columns, 0]
 
 
-def _call_paged(tile: TileShape, firsts: Sequence[Expr], blocks: Dim) -> None:
-    T.evaluate(tirx.call_extern("void", tile.name, *map(tirx.address_of, firsts), blocks))
+def _call_paged(tile: TileShape, firsts: Sequence[Expr], lines: Dim) -> None:
+    T.evaluate(tirx.call_extern("void", tile.name, *map(tirx.address_of, firsts), lines))
 
 
 def _step(shift: Expr) -> Expr:

@@ -1,7 +1,8 @@
 """Operands laid out as their tiles read them, padded with zeros. numerics/layout.py has how."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -19,23 +20,19 @@ from tvm_qwen.compiler.graph.kernel import (
     reduce,
     store,
     tasks,
-    variable,
 )
 from tvm_qwen.compiler.graph.operator import Kind, Operator
 from tvm_qwen.compiler.graph.ops.elementwise import Elementwise
 from tvm_qwen.compiler.graph.ops.fixed import map_chunks, quantize, shifted
 from tvm_qwen.compiler.graph.ops.indexing import check_indices, checked_index
-from tvm_qwen.compiler.graph.shapes import Expr, Index, TensorType, ceil_div
-from tvm_qwen.numerics.formats import ROW_BITS
+from tvm_qwen.compiler.graph.shapes import Dim, Expr, Index, TensorType, ceil_div, int64
 from tvm_qwen.numerics.layout import WORD_BITS, Stream
 from tvm_qwen.numerics.numbers import Levels, padded
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.system.arrays import Array
 
-# A reciprocal of this many bits errs by under 2^ROW_BITS, and a quotient that is no tie lies much
-# further from one. So with twice that added, a product rounds just as the division would.
-_RECIPROCAL_BITS = 40
-_HALF = (1 << _RECIPROCAL_BITS - 1) + (2 << ROW_BITS)
+# The groups that are packed together, on the stack.
+_GROUPS = 32
 
 
 class Pack(Operator, name="tq.pack_operand"):
@@ -105,64 +102,84 @@ class Pack(Operator, name="tq.pack_operand"):
         return element
 
     def write(self, operands: Sequence[Operand], result: Operand) -> None:
-        """A group at a time, with the least scale that fits it."""
+        """A run of a row's groups at a time. A lane is a group, so nothing is folded across one."""
         stream, (x, *shifts) = self.stream, operands
-        *batch, panels, lines, panel, cell = result.shape
+        *batch, panels, lines, panel, _ = result.shape
         (rows, depth), size = x.shape[-2:], stream.step
+        groups = lines // stream.run_lines
+        run = ceil_div(groups, ceil_div(groups, _GROUPS))
         with tasks(math.prod(batch) * panels * panel) as task:
             row = let("row", task % (panels * panel))
             matrix = task // (panels * panel)
             leading = [matrix // math.prod(batch[n + 1 :]) % batch[n] for n in range(len(batch))]
-            values = local("values", (size,), "int32")
-            with loop("group", lines // stream.run_lines) as group:
-                count = tirx.min(depth - group * size, size) if depth % size else size
-                is_real = (row < rows).astype("int64") if panel > 1 else 1
-                with lanes("k", count * is_real) as k:
-                    store(values, [k], _scaled(x, shifts, [*leading, row, group * size + k]))
+            is_real = (row < rows).astype("int64") if panel > 1 else int64(1)
+            values = local("values", (run * size,), "int32")
+            with loop("run", ceil_div(groups, run)) as n:
+                first, count = n * run, tirx.min(groups - n * run, run)
+                real = tirx.min(depth - first * size, run * size) * is_real
+                with lanes("k", real) as k:
+                    store(values, [k], _scaled(x, shifts, [*leading, row, first * size + k]))
                 if depth % size or panel > 1:
-                    with lanes("k", size, count * is_real) as k:
+                    with lanes("k", count * size, real) as k:
                         store(values, [k], literal(0, "int32"))
-                scale = self._narrow(values)
 
-                kept = [scale * is_real.astype("int32") if panel > 1 else scale] * cell  # type: ignore[union-attr]
-                if stream.layout.has_totals:
-                    total = variable("total", literal(0, "int32"))
-                    with lanes("k", size) as k:
-                        store(total, [0], total[[0]] + values[[k]])
-                    kept[1] = total[[0]]
-                vectors, first = [*leading, row // panel], group * stream.run_lines
+                def put(group: Expr, line: Dim, word: Dim, value: Expr) -> None:
+                    line = (first + group) * stream.run_lines + line
+                    store(result, [*leading, row // panel, line, row % panel, word], value)
+
+                self._write_groups(values, count, is_real, result.shape[-1], put)
+
+    def _write_groups(
+        self,
+        values: Operand,
+        count: Expr,
+        is_real: Expr,
+        cell: int,
+        put: Callable[[Expr, Dim, Dim, Expr], None],
+    ) -> None:
+        """Divides each group by the least scale that fits it. `put` takes a group's words."""
+        stream = self.stream
+        size, limit, bits = stream.step, stream.numbers.levels[-1], stream.layout.bits
+        run, per_word = values.shape[0] // size, WORD_BITS // bits
+        largest, totals = (local(name, (run,), "int32") for name in ("largest", "totals"))
+        with lanes("group", count) as group:
+            store(largest, [group], literal(1, "int32"))
+            with loop("k", size // per_word) as k:
+                each = [values[[group * size + k * per_word + n]] for n in range(per_word)]
+                sizes = (tirx.max(value, 0 - value) for value in each)
+                store(largest, [group], functools.reduce(tirx.max, sizes, largest[[group]]))
+            scale = let("scale", tirx.truncdiv(largest[[group]] + (limit - 1), limit))
+
+            store(totals, [group], literal(0, "int32"))
+            with loop("line", stream.group_lines) as line:
                 for word in range(cell):
-                    with lanes("line", stream.group_lines) as line:
-                        levels = self._word(values, line * cell + word)
-                        store(result, [*vectors, first + line, row % panel, word], levels)
-                    store(
-                        result,
-                        [*vectors, first + stream.group_lines, row % panel, word],
-                        kept[word],
-                    )
+                    first = group * size + (line * cell + word) * per_word
+                    each = [values[[first + n]] for n in range(per_word)]
+                    levels = [let("level", _divided(value, scale)) for value in each]
+                    put(group, line, word, _word(levels, bits))
+                    if stream.layout.has_totals:
+                        store(totals, [group], sum(levels, totals[[group]]))
+            for word in range(cell):
+                is_total = stream.layout.has_totals and word == 1
+                kept = totals[[group]] if is_total else scale * is_real.astype("int32")
+                put(group, stream.group_lines, word, kept)
 
-    def _narrow(self, values: Operand) -> Expr:
-        """Divides a group by its scale, in place, and returns the scale."""
-        limit = self.stream.numbers.levels[-1]
-        largest = variable("largest", literal(1, "int64"))
-        with lanes("k", values.shape[0]) as k:
-            size = tirx.max(values[[k]], 0 - values[[k]]).astype("int64")
-            store(largest, [0], c_call("int64", "tq_maximum_signed", largest[[0]], size))
-        scale = let("scale", tirx.truncdiv(largest[[0]].astype("int32") + (limit - 1), limit))
-        whole = literal(1 << _RECIPROCAL_BITS, "int64")
-        reciprocal = let("reciprocal", tirx.truncdiv(whole, scale.astype("int64")))
-        with lanes("k", values.shape[0]) as k:
-            product = values[[k]].astype("int64") * reciprocal + literal(_HALF, "int64")
-            store(values, [k], (product >> _RECIPROCAL_BITS).astype("int32"))
-        return scale
 
-    def _word(self, levels: Operand, number: Expr) -> Expr:
-        bits = self.stream.layout.bits
-        count = WORD_BITS // bits
-        *lower, word = (levels[[number * count + n]] for n in range(count))
-        for level in reversed(lower):
-            word = word * (1 << bits) + (level & (1 << bits) - 1)
-        return word
+def _divided(value: Expr, scale: Expr) -> Expr:
+    """value / scale, where a tie rounds up, as the floor of an odd number over twice the scale.
+
+    That lies at least 1 / (2·scale) from an integer. With values of 18 bits and levels of 8 or
+    more, that is twice what the reciprocal can move it.
+    """
+    reciprocal = tirx.truncdiv(literal(2**31 - 1, "int32"), scale)
+    return c_call("int32", "tq_multiply_high", value * 2 + (scale | 1), reciprocal)
+
+
+def _word(levels: Sequence[Expr], bits: int) -> Expr:
+    *lower, word = levels
+    for level in reversed(lower):
+        word = word * (1 << bits) + (level & (1 << bits) - 1)
+    return word
 
 
 def _scaled(x: Operand, shifts: Sequence[Operand], index: Index) -> Expr:
