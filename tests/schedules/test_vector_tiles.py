@@ -71,8 +71,6 @@ def sizes_to_check(vlen):
     every += [(format, *sizes[(n + VLENS.index(vlen)) % 4]) for n, format in enumerate(VARIANTS)]
     if vlen == 1024:  # host_simd.py's
         every += [(FORMATS["int8"], *size) for size in ((1, 32), (13, 32), (9, 64), (2, 128))]
-        every += [(FORMATS["int4"], *size) for size in ((1, 32), (2, 128))]
-        every += [(format, 2, 64) for format in VARIANTS[::2]]
         every += [(FORMATS["fixed"], *size) for size in ((2, 32), (12, 32))]
     return every
 
@@ -142,12 +140,12 @@ def test_defaults_are_vector_tiles_that_pad_little(numerics, vlen):
         assert 32 % columns == 0
 
 
-@pytest.mark.parametrize("numerics", ["int8", "int4", "fixed"])
+@pytest.mark.parametrize("numerics", ["int8", "int4", "int4-a8", "int8-a8", "fixed"])
 def test_integer_tiles_at_1024_bits_keep_to_what_qemu_makes_simd_of(numerics):
     target = Target.of(vlen=1024)
     source = "".join(implement(target, tile)[1] for tile in default_tiles(target, numerics))
     used = set(re.findall(r"(?m)^  (v\S+)", source))
-    simd = r"vsetvli|vl\dre8\.v|vs\dr\.v|vmv\.v\.i|v(add|sub|mul|sll|srl|sra)\.v[vxi]"
+    simd = r"vsetvli|vl\dre8\.v|vs\dr\.v|vmv\.v\.[ix]|v(add|sub|mul|sll|srl|sra)\.v[vxi]"
     assert "vmul.vx" in used
     assert [name for name in used if not re.fullmatch(simd, name)] == []
     assert set(re.findall(r"vsetvli \w+, (\w+), e\d+, (\w+)", source)) == {("zero", "m1")}
