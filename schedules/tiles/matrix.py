@@ -161,8 +161,8 @@ class _Pass(ABC):
             load(n)
         for n, (line, place) in enumerate(steps):
             clears = is_first and n == 0
-            # The long load waits for no multiply before it, and the clearing need not wait for it.
-            loads_last = clears or (ahead > 0 and n == 0)
+            # Only the long load can follow a multiply without a wait, or precede one.
+            loads_last = n == 0 and (is_first or ahead > 0)
             if not loads_last:
                 load(n + ahead)
             for k in range(0, depth, self.depth) if place == 0 else ():

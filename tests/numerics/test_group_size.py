@@ -65,7 +65,7 @@ def test_it_is_refused_where_it_has_no_meaning():
     ("numerics", "bits", "size", "others"),
     [
         ("int4", 8, 128, [{"vlen": 256}, {"vlen": 256, "mcpu": "+xsmtvdot"}]),
-        ("int8", 8, 256, [{"vlen": 128, "mcpu": "+zvqdotq"}]),
+        ("int8", 8, 256, [{"vlen": 256, "mcpu": "+xsmtvdot"}]),
         ("int8", None, 256, [{"vlen": 128}]),
     ],
 )
