@@ -9,18 +9,18 @@ modulo the size of T, and T starts from what cancels the last term. So a line of
 one register, takes F - 1 shifts, and then F multiplies for each row.
 
 An in-order core finishes its instructions in order too, so a quick scalar one waits for the vector
-one before it. Hence a group is unrolled, with few of those between its multiplies.
+one before it. Hence a group is unrolled, with few of those between its multiplies. A load or a
+store is free beside a multiply that takes as long.
 """
 
 import itertools
-import math
-from collections import deque
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tvm_qwen.numerics.formats import GROUPED, INT8, Format
+from tvm_qwen.numerics.formats import GROUPED, Format
 from tvm_qwen.numerics.layout import Layout
-from tvm_qwen.numerics.numbers import WHOLE
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import LHS, LINES, RHS, SUMS, WORD, Routine
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
@@ -28,225 +28,377 @@ from tvm_qwen.schedules.tiles.vector import REGISTERS
 from tvm_qwen.schedules.tiles.vector_groups import widen_scales
 from tvm_qwen.target.board import VLENS
 
-# The registers that unpack and scale, and as many again for sums on their way through.
+# The registers that hold lines of weights while a group is summed, and then its scales.
 _SPARE = 8
-# What loading and shifting a line costs, in rows.
-_OVERHEAD = 0.5
-_LOADS = {8: "lb", 16: "lh", 32: "lw"}
+# A T is twice as wide as a lane, and so takes two registers.
+_MOST_DOTS = (REGISTERS - _SPARE) // 2
+# In one group, so that its code stays in the instruction cache.
+_MOST_MULTIPLIES = 2048
+# What loading and shifting the lines and widening their scales costs, in rows.
+_OVERHEAD = 1.25
+# For what waits to be scaled. It shares a core's first cache with the weights, and comes out of
+# the stack that the memory map leaves for the runtime.
+_BUFFER_REGISTERS, _MOST_BUFFER_BYTES = 512, 24 * 1024
+# Any core, and those where a scalar instruction after a multiply costs as much as the next few.
+_CORES = (), ("sifive-x280",), ("sifive-x390",)
+_LOADS = {8: "lb", 16: "lh"}
 
 
 @dataclass(frozen=True)
 class _Lanes:
-    """The bits of a lane of weights, and of a T. Every group of registers has the same lanes."""
+    """The bits of a lane of weights. Every group of registers has the same lanes."""
 
     packing: Packing
     bits: int
-    sum_bits: int
+    # Whether the scalars of two lines are loaded together, and not one beside each multiply.
+    gathers: bool
 
     @classmethod
-    def of(cls, format: Format) -> "_Lanes":
+    def of(cls, format: Format, *, gathers: bool) -> "_Lanes":
         weights, rows = format.weights, format.activations
         largest = weights.group * -weights.levels[0] * rows.levels[-1]
-        sum_bits = 16 if largest < 1 << 15 else 32
-        lhs = Packing.usual(format).lhs_layout._replace(has_totals=rows.field is not None)
-        bits, bias = max(sum_bits // 2, lhs.bits), 1 << weights.bits - 1
-        scale_bits = 32 if weights.field == WHOLE else 16
-        rhs = Layout(1, weights.bits, bias, scale_bits, weave=bits // weights.bits)
-        return cls(Packing(format, lhs, rhs), bits, sum_bits)
+        bits, bias = 8 if largest < 1 << 15 else 16, 1 << weights.bits - 1
+        lhs = Packing.usual(format).lhs_layout._replace(has_totals=True)
+        rhs = Layout(1, weights.bits, bias, 16, weave=bits // weights.bits)
+        return cls(Packing(format, lhs, rhs), bits, gathers)
 
     @property
     def fields(self) -> int:
         return self.packing.rhs_layout.weave
 
-    def registers(self, bits: int) -> int:
-        return bits // self.bits
-
     @property
-    def widens(self) -> bool:
-        return self.sum_bits > self.bits
-
-    @property
-    def held_rows(self) -> int:
-        """Those whose 64-bit sums can stay in registers, beside their T."""
-        return (REGISTERS - _SPARE) // (self.fields * self.registers(self.sum_bits + 64))
+    def dot_bits(self) -> int:
+        return 2 * self.bits
 
     @property
     def most_rows(self) -> int:
-        """Sums go through memory only where more rows must share the shifts of a line."""
-        in_memory = (REGISTERS - 2 * _SPARE) // (self.fields * self.registers(self.sum_bits))
-        return self.held_rows if self.held_rows > 1 and self.widens else in_memory
+        unrolled = max(4, _MOST_MULTIPLIES // (self.fields * self.packing.step))
+        return min(unrolled, _MOST_DOTS // 2 if self.gathers else _MOST_DOTS)
+
+    def registers(self, bits: int) -> int:
+        return bits // self.bits
 
 
-class _Pass:
-    """Some rows of a tile, along the whole of K."""
+class _Pass(ABC):
+    """Some rows of a tile, along the whole of K. T takes the lowest registers."""
 
-    def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range) -> None:
+    def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range, spare: int) -> None:
         self.r, self.lanes, self.tile, self.rows = r, lanes, tile, rows
         self.lhs, self.rhs, self.left, self.radix = r.take(4)
-        self.activations = [r.take(2) for _ in rows]
-        self.totals = r.take(len(rows))
-        self.cells = list(itertools.product(range(len(rows)), range(lanes.fields)))
-        self.bits = 0
-        # T takes the lowest registers, and the 64-bit sums the highest.
-        narrow, word, wide = map(lanes.registers, (lanes.sum_bits, 32, 64))
-        self.dots = {cell: f"v{n * narrow}" for n, cell in enumerate(self.cells)}
-        self.holds_sums = len(rows) <= lanes.held_rows
-        count = len(self.cells) if self.holds_sums else _SPARE // wide
-        self.sums = [f"v{REGISTERS - n * wide}" for n in range(1, count + 1)]
-        self.load_sums, self.store_sums = f"vl{wide}re64.v", f"vs{wide}r.v"
-        # Those below them hold lines of weights while a group is summed, and then its scales.
-        spare = REGISTERS - count * wide - _SPARE
         self.lines = [f"v{spare + n}" for n in range(_SPARE)]
-        self.scales, self.product, self.powers = (self.lines[n] for n in (0, word, word * 3 // 2))
+        self.wide = lanes.registers(64)
+        self.sums = [f"v{REGISTERS - (j + 1) * self.wide}" for j in range(lanes.fields)]
+        self.group_lines = lanes.packing.lhs_lines(1)
+        self.line_bytes = tile.columns * lanes.packing.rhs_layout.bits // 8
+        self.bits = 0
+
+    def write(self) -> None:
+        r = self.r
+        r.point(self.lhs, LHS, self.rows.start * WORD)
+        r.emit(f"mv {self.rhs}, {RHS}", f"mv {self.left}, {LINES}")
+        r.emit(f"li {self.radix}, {1 << self.lanes.packing.rhs_layout.bits}")
+        r.emit(f"vsetvli {r.t0}, zero, e{self.lanes.bits}, m1, ta, ma")
+
+    def _label(self) -> str:
+        label = f".L{self.tile.name}_{len(self.r.lines)}"
+        self.r.emit(f"{label}:")
+        self.bits = 0  # a loop comes back here from another width
+        return label
 
     def _configure(self, bits: int) -> None:
         if bits != self.bits:
             self.r.emit(f"vsetvli zero, zero, e{bits}, m{self.lanes.registers(bits)}, ta, ma")
         self.bits = bits
 
-    def _home(self, row: int, field: int) -> str:
-        column = field * self.tile.columns // self.lanes.fields
-        return self.r.address(SUMS, (self.rows[row] * self.tile.columns + column) * WORD)
-
-    def write(self) -> None:
-        r, packing = self.r, self.lanes.packing
-        lines, top = packing.lhs_lines(1), f".L{self.tile.name}_{len(r.lines)}"
-        r.point(self.lhs, LHS, self.rows.start * WORD)
-        r.emit(f"mv {self.rhs}, {RHS}", f"mv {self.left}, {LINES}")
-        r.emit(f"li {self.radix}, {1 << packing.rhs_layout.bits}")
-        r.emit(f"vsetvli {r.t0}, zero, e{self.lanes.bits}, m1, ta, ma")
-        self._move_held_sums(self.load_sums)
-        r.emit(f"{top}:")
-        self._start_group()
-        self._sum_group()
-        self._add_scaled()
-        r.advance(self.lhs, lines * self.tile.height * WORD)
-        r.advance(self.rhs, self.tile.columns * packing.rhs_layout.scale_bits // 8)
-        r.emit(f"addi {self.left}, {self.left}, -{lines}", f"bgtz {self.left}, {top}")
-        self._move_held_sums(self.store_sums)
-
-    def _move_held_sums(self, instruction: str) -> None:
-        for cell, sums in zip(self.cells, self.sums, strict=False) if self.holds_sums else ():
-            self.r.emit(f"{instruction} {sums}, {self._home(*cell)}")
+    def _move_sums(self, home: str, offset: int, *, to_memory: bool) -> None:
+        """One row's."""
+        instruction = f"vs{self.wide}r.v" if to_memory else f"vl{self.wide}re64.v"
+        step = self.tile.columns // self.lanes.fields * WORD
+        for j, sums in enumerate(self.sums):
+            self.r.emit(f"{instruction} {sums}, {self.r.address(home, offset + j * step)}")
 
     def _read(self, register: str, row: int, line: int, byte: int, instruction: str) -> None:
         self.r.load(register, self.lhs, (line * self.tile.height + row) * WORD + byte, instruction)
 
-    def _fetch(self, row: int, k: int) -> None:
-        layout = self.lanes.packing.lhs_layout
-        line, byte = divmod(k * layout.bits // 8, WORD)
-        self._read(self.activations[row][k % 2], row, line, byte, _LOADS[layout.bits])
+    def _fetch(self, scalars: Sequence[str], row: int, k: int) -> None:
+        bits = self.lanes.packing.lhs_layout.bits
+        self._read(scalars[k % len(scalars)], row, *divmod(k * bits // 8, WORD), _LOADS[bits])
 
-    def _start_group(self) -> None:
-        r, packing, bits = self.r, self.lanes.packing, self.lanes.packing.rhs_layout.bits
-        self.bits = 0  # the loop comes back here from another width
-        self._configure(self.lanes.sum_bits)
-        for row, total in enumerate(self.totals):
-            if packing.lhs_layout.has_totals:
-                self._read(total, row, packing.lhs.group_lines, WORD // 2, "lw")
-            else:
-                r.emit(f"li {total}, 0")
-            self._fetch(row, 0)
-        r.emit(f"vl2re{self.lanes.bits}.v {self.lines[0]}, ({self.rhs})")
-        for row, total in enumerate(self.totals):
-            r.emit(f"neg {r.t0}, {total}", f"slli {r.t0}, {r.t0}, {bits - 1}")
-            start = r.t0
-            # Each T starts from what cancels the bias of its own field, and of those above it.
-            for j in reversed(range(self.lanes.fields)):
-                r.emit(f"vmv.v.x {self.dots[row, j]}, {start}")
-                r.emit(*[f"slli {r.t1}, {start}, {bits}", f"add {r.t1}, {r.t1}, {r.t0}"] * (j > 0))
-                start = r.t1
+    def _read_total(self, register: str, row: int) -> None:
+        self._read(register, row, self.lanes.packing.lhs.group_lines, WORD // 2, "lw")
 
-    def _sum_group(self) -> None:
-        """Lines come two at a time, and each scalar an element ahead."""
+    def _sweep(self, fields: Sequence[int]) -> None:
+        """Sums a group into T for some fields. Lines come two at a time, and scalars a k ahead."""
         r, lanes, depth = self.r, self.lanes, self.lanes.packing.step
-        has_totals = lanes.packing.lhs_layout.has_totals
-        bits, rows = lanes.packing.rhs_layout.bits, range(len(self.rows))
-        self._configure(lanes.bits)
-        for k in range(depth):
-            line, *shifted = operands = [self.lines[k % 4], *self.lines[4:][: lanes.fields - 1]]
-            # Between plain multiplies, which take longer to finish, the scalars come together.
-            fetches = deque(rows if k + 1 < depth else ())
-            while fetches and not lanes.widens:
-                self._fetch(fetches.popleft(), k + 1)
-            if k % 2 == 0:
-                for total, pair in zip(self.totals, self.activations, strict=True):
-                    r.emit(*(f"add {total}, {total}, {each}" for each in pair if not has_totals))
-                r.advance(self.rhs, self.tile.columns * bits // 4)
-            r.emit(*(f"vsrl.vi {to}, {line}, {j * bits}" for j, to in enumerate(shifted, 1)))
-            if k % 2 == 0 and k + 2 < depth:
-                r.emit(f"vl2re{lanes.bits}.v {self.lines[(k + 2) % 4]}, ({self.rhs})")
-            for (j, operand), row in itertools.product(enumerate(operands), rows):
-                multiply = "vwmaccsu.vx" if lanes.widens else "vmacc.vx"
-                r.emit(f"{multiply} {self.dots[row, j]}, {self.activations[row][k % 2]}, {operand}")
-                if fetches:
-                    self._fetch(fetches.popleft(), k + 1)
+        rows, shifted = range(len(self.rows)), itertools.cycle(self.lines[4:])
+        cells = list(itertools.product(fields, rows))
+        self._configure(lanes.dot_bits)
+        with r.borrowing():
+            scalars = [r.take(min(2, _MOST_DOTS // len(rows))) for _ in rows]
+            self._start(fields, scalars)
+            self._configure(lanes.bits)
+            following = self._shift(0, fields, shifted)
+            for k in range(depth):
+                operands, is_last = following, k + 1 == depth
+                if k % 2 == 0 and lanes.gathers:
+                    r.advance(self.rhs, 2 * self.line_bytes)
+                    for ahead, row in itertools.product(range(k == 0, 2), rows):
+                        self._fetch(scalars[row], row, k + ahead)
+                    self._load_lines(k + 2)
+                for n, (j, row) in enumerate(cells):
+                    if n + 1 == len(cells) and not is_last:
+                        following = self._shift(k + 1, fields, shifted)
+                    scalar = scalars[row][k % len(scalars[row])]
+                    r.emit(f"vwmaccsu.vx v{2 * n}, {scalar}, {operands[j]}")
+                    if n == row and not is_last and not lanes.gathers:
+                        self._fetch(scalars[row], row, k + 1)
+                        if n == 0 and k % 2 == 0:
+                            self._load_lines(k + 2)
+
+    def _load_lines(self, k: int) -> None:
+        if k < self.lanes.packing.step:
+            self.r.emit(f"vl2re{self.lanes.bits}.v {self.lines[k % 4]}, ({self.rhs})")
+
+    def _shift(self, k: int, fields: Sequence[int], spare: Iterator[str]) -> dict[int, str]:
+        """Returns what each field multiplies."""
+        if k % 2 == 0 and not self.lanes.gathers:
+            self.r.advance(self.rhs, 2 * self.line_bytes)
+        line, bits = self.lines[k % 4], self.lanes.packing.rhs_layout.bits
+        operands = {j: next(spare) if j else line for j in fields}
+        self.r.emit(*(f"vsrl.vi {operands[j]}, {line}, {j * bits}" for j in fields if j))
+        return operands
+
+    @abstractmethod
+    def _start(self, fields: Sequence[int], scalars: Sequence[Sequence[str]]) -> None:
+        """Loads the first lines and activations.
+
+        Each T starts from what cancels the bias of its own field, and of those above it.
+        """
+
+    def _separate(self) -> None:
+        """Turns one row's T into its columns' sums."""
+        self._configure(self.lanes.dot_bits)
+        for j in range(1, self.lanes.fields):
+            self.r.emit(f"vnmsac.vx v{2 * j - 2}, {self.radix}, v{2 * j}")
+
+    def _widened_scales(self) -> Iterator[str]:
+        """Each field's in turn, as int32 in the same spare registers."""
+        r, lanes, half = self.r, self.lanes, self.lanes.registers(16)
+        for j in range(lanes.fields):
+            self._configure(16)
+            scales, powers, fields = (self.lines[n] for n in (0, half, 4 + j * half))
+            r.emit(*widen_scales(lanes.packing.field, scales, fields, powers))
+            yield scales
+
+    def _load_scales(self) -> None:
+        count = self.lanes.fields * self.lanes.registers(16)
+        self.r.emit(f"vl{count}re16.v {self.lines[4]}, ({self.rhs})")
+
+    def _next_group(self, left: str, top: str) -> None:
+        self.r.advance(self.lhs, self.group_lines * self.tile.height * WORD)
+        self.r.advance(self.rhs, self.tile.columns * 2)
+        self.r.emit(f"addi {left}, {left}, -{self.group_lines}", f"bgtz {left}, {top}")
+
+
+class _OneRow(_Pass):
+    """Its 64-bit sums stay in registers."""
+
+    def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range) -> None:
+        super().__init__(r, lanes, tile, rows, _SPARE)
+
+    def write(self) -> None:
+        super().write()
+        home = self.rows.start * self.tile.columns * WORD
+        self._move_sums(SUMS, home, to_memory=False)
+        top = self._label()
+        self._sweep(range(self.lanes.fields))
+        self._add_scaled()
+        self._next_group(self.left, top)
+        self._move_sums(SUMS, home, to_memory=True)
+
+    def _start(self, fields: Sequence[int], scalars: Sequence[Sequence[str]]) -> None:
+        r, bits = self.r, self.lanes.packing.rhs_layout.bits
+        self._read_total(r.t1, 0)
+        self._fetch(scalars[0], 0, 0)
+        self._load_lines(0)
+        r.emit(f"neg {r.t0}, {r.t1}", f"slli {r.t0}, {r.t0}, {bits - 1}")
+        start = r.t0
+        for j in reversed(fields):
+            r.emit(f"vmv.v.x v{2 * j}, {start}")
+            r.emit(*[f"slli {r.t1}, {start}, {bits}", f"add {r.t1}, {r.t1}, {r.t0}"] * (j > 0))
+            start = r.t1
 
     def _add_scaled(self) -> None:
-        r, lanes, lhs = self.r, self.lanes, self.lanes.packing.lhs
-        for row, (scale, _) in enumerate(self.activations) if lhs.scale_lines else ():
-            self._read(scale, row, lhs.group_lines, 0, "lw")
-        self._configure(lanes.sum_bits)
-        for j, row in itertools.product(range(1, lanes.fields), range(len(self.rows))):
-            r.emit(f"vnmsac.vx {self.dots[row, j - 1]}, {self.radix}, {self.dots[row, j]}")
-        if not lhs.layout.has_totals:  # they were not known at the start
-            r.emit(*(f"slli {t}, {t}, {lanes.packing.rhs_layout.bits - 1}" for t in self.totals))
-            r.emit(*(f"vsub.vx {t}, {t}, {self.totals[row]}" for (row, _), t in self.dots.items()))
-        if lhs.scale_lines and lanes.sum_bits == 32:
-            for (row, _), dots in reversed(self.dots.items()):  # the top field is ready first
-                r.emit(f"vmul.vx {dots}, {dots}, {self.activations[row][0]}")
-        buffers = itertools.cycle(self.sums)
-        for j in range(lanes.fields):
-            self._load_scales(j)
-            for row, (scale, _) in enumerate(self.activations):
-                dots = self.dots[row, j]
-                if lanes.sum_bits < 32:
-                    self._configure(lanes.sum_bits)
-                    r.emit(f"vwmul.vx {self.product}, {dots}, {scale}")
-                    dots = self.product
-                self._configure(32)
-                if self.holds_sums:
-                    r.emit(
-                        f"vwmacc.vv {self.sums[self.cells.index((row, j))]}, {dots}, {self.scales}"
-                    )
-                    continue
-                sums, home = next(buffers), self._home(row, j)
-                r.emit(
-                    f"{self.load_sums} {sums}, {home}", f"vwmacc.vv {sums}, {dots}, {self.scales}"
-                )
-                r.emit(f"{self.store_sums} {sums}, {home}")
+        r, lanes, row_scale = self.r, self.lanes, self.r.t1
+        self._read(row_scale, 0, lanes.packing.lhs.group_lines, 0, "lw")
+        self._separate()
+        self._load_scales()
+        products = [f"v{2 * j}" for j in range(lanes.fields)]
+        if lanes.dot_bits == 32:  # the top field is ready first
+            r.emit(*(f"vmul.vx {each}, {each}, {row_scale}" for each in reversed(products)))
+        for sums, product, scales in zip(self.sums, products, self._widened_scales(), strict=True):
+            wide = product if lanes.dot_bits == 32 else "v4"
+            if lanes.dot_bits == 16:
+                r.emit(f"vwmul.vx {wide}, {product}, {row_scale}")
+            self._configure(32)
+            r.emit(f"vwmacc.vv {sums}, {wide}, {scales}")
 
-    def _load_scales(self, j: int) -> None:
-        """As int32, through the two halves of `product`."""
-        r, lanes, field = self.r, self.lanes, self.lanes.packing.field
-        bits = lanes.packing.rhs_layout.scale_bits
-        place = r.address(self.rhs, j * self.tile.columns // lanes.fields * bits // 8)
-        if field == WHOLE:
-            r.emit(f"vle32.v {self.scales}, {place}")
-            return
-        self._configure(16)
-        r.emit(f"vle16.v {self.product}, {place}")
-        r.emit(*widen_scales(field, self.scales, self.product, self.powers))
+
+class _Rows(_Pass):
+    """The 64-bit sums of several rows fit no registers, and moving them costs as much as a sweep.
+
+    So T and the scales of a block of groups go to a buffer, and are then added a row at a time.
+    With T alone in registers, a shift serves up to twelve rows, which sweep a field at a time.
+    """
+
+    def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range) -> None:
+        super().__init__(r, lanes, tile, rows, REGISTERS - _SPARE)
+        self.block, self.cursor = r.take(2)
+        self.together = max(n for n in (1, 2, lanes.fields) if n * len(rows) <= _MOST_DOTS)
+        # In bytes: one T, one field's T of all rows, and one field's scales.
+        self.dot = 2 * self.line_bytes
+        self.field, self.scales = len(rows) * self.dot, self.dot * 32 // lanes.dot_bits
+        # A sweep's T are stored as the next sweep starts. So the buffer begins with one that is
+        # never read, and a group's scales come before its last sweep's T.
+        self.sweep = self.together * self.field
+        self.group = lanes.fields * (self.field + self.scales)
+        room = min(_BUFFER_REGISTERS * self.line_bytes, _MOST_BUFFER_BYTES)
+        self.groups = 1 << ((room - self.sweep) // self.group).bit_length() - 1
+
+    def write(self) -> None:
+        super().write()
+        # With room for one more group, since T is loaded a group ahead.
+        r, size = self.r, self.sweep + (self.groups + 1) * self.group
+        r.advance("sp", -size)
+        top = self._label()
+        r.emit(f"li {self.block}, {self.groups * self.group_lines}")
+        r.emit(f"bge {self.left}, {self.block}, 1f", f"mv {self.block}, {self.left}", "1:")
+        self._fill_buffer()
+        self._add_buffer()
+        r.emit(f"sub {self.left}, {self.left}, {self.block}", f"bgtz {self.left}, {top}")
+        r.advance("sp", size)
+
+    def _fill_buffer(self) -> None:
+        r, lanes = self.r, self.lanes
+        with r.borrowing():
+            [count] = r.take(1)
+            r.emit(f"mv {count}, {self.block}", f"mv {self.cursor}, sp")
+            top = self._label()
+            for first in range(0, lanes.fields, self.together):
+                if first:
+                    r.advance(self.rhs, -lanes.packing.step * self.line_bytes)
+                self._sweep(range(first, first + self.together))
+            self._load_scales()
+            for scales in self._widened_scales():
+                self._store(scales, lanes.registers(32))
+            self._next_group(count, top)
+        for n in range(self.sweep // self.dot):
+            self._store(f"v{2 * n}", 2)
+
+    def _store(self, first: str, registers: int, *beside: str) -> None:
+        self.r.emit(f"vs{registers}r.v {first}, ({self.cursor})", *beside)
+        self.r.advance(self.cursor, registers * self.line_bytes)
+
+    def _start(self, fields: Sequence[int], scalars: Sequence[Sequence[str]]) -> None:
+        r, layout, rows = self.r, self.lanes.packing.rhs_layout, range(len(self.rows))
+        cells = list(itertools.product(fields, rows))
+        with r.borrowing():
+            factors = dict(zip(fields, [r.t1, *r.take(len(fields) - 1)], strict=True))
+            for j, factor in factors.items():
+                above = range(self.lanes.fields - j)
+                r.emit(f"li {factor}, {-sum(layout.bias << n * layout.bits for n in above)}")
+            starts = [each for place in zip(*scalars, strict=True) for each in place]
+            starts += r.take(max(0, len(cells) - len(starts)))
+            for row in rows:
+                self._read_total(starts[row], row)
+            for n, (j, row) in reversed(list(enumerate(cells))):
+                r.emit(f"mul {starts[n]}, {starts[row]}, {factors[j]}")
+            self._load_lines(0)
+            for n, (_, row) in enumerate(cells):
+                self._store(f"v{2 * n}", 2, f"vmv.v.x v{2 * n}, {starts[n]}")
+                if n == row:
+                    self._fetch(scalars[row], row, 0)
+
+    def _add_buffer(self) -> None:
+        r, lhs, line = self.r, self.lanes.packing.lhs, self.tile.height * WORD
+        with r.borrowing():
+            home, row_scales, row, last = r.take(4)
+            r.point(home, SUMS, self.rows.start * self.tile.columns * WORD)
+            r.point(last, home, len(self.rows) * self.tile.columns * WORD)
+            # Back to the line of the block's first scales.
+            r.emit(f"addi {row_scales}, {self.block}, -{lhs.group_lines}")
+            r.emit(f"li {r.t0}, {line}", f"mul {row_scales}, {row_scales}, {r.t0}")
+            r.emit(f"sub {row_scales}, {self.lhs}, {row_scales}", f"li {row}, 0")
+            top = self._label()
+            self._add_row(home, row_scales, row)
+            r.advance(home, self.tile.columns * WORD)
+            r.advance(row_scales, WORD)
+            r.advance(row, self.dot)
+            r.emit(f"bne {home}, {last}, {top}")
+
+    def _add_row(self, home: str, row_scales: str, row: str) -> None:
+        """Each load runs beside a multiply, and an address between them would part the two."""
+        r, lanes, fields = self.r, self.lanes, range(self.lanes.fields)
+        dots, scales = r.take(len(fields)), r.take(len(fields))
+        (count, step), row_scale = r.take(2), r.t1
+        for j in fields:
+            passed = len(fields) * self.scales if j + self.together >= len(fields) else 0
+            r.point(dots[j], "sp", self.sweep + j * self.field + passed)
+            r.emit(f"add {dots[j]}, {dots[j]}, {row}")
+            r.point(scales[j], "sp", len(fields) * self.field + j * self.scales)
+        r.emit(f"mv {count}, {self.block}", f"mv {self.cursor}, {row_scales}")
+        r.emit(f"li {step}, {self.group}")
+        self._move_sums(home, 0, to_memory=False)
+        # The sums take the upper half of the registers, and one field's scales lie below them.
+        load_dot = [f"vl2re{lanes.dot_bits}.v v{2 * j}, ({dots[j]})" for j in fields]
+        load_scales = [f"vl{lanes.registers(32)}re32.v v12, ({each})" for each in scales]
+        r.emit(*load_dot)
+        top = self._label()
+        r.emit(*(f"add {each}, {each}, {step}" for each in dots))
+        self._configure(lanes.dot_bits)
+        r.emit(f"lw {row_scale}, 0({self.cursor})")
+        self._separate()
+        r.emit(load_scales[-1])
+        if lanes.dot_bits == 32:
+            products, multiply = [f"v{2 * j}" for j in fields], "vmul.vx"
+        else:
+            products, multiply = [f"v{4 + 4 * j}" for j in fields], "vwmul.vx"
+        r.emit(*(f"{multiply} {products[j]}, v{2 * j}, {row_scale}" for j in reversed(fields)))
+        self._configure(32)
+        for j in reversed(fields):
+            r.emit(f"vwmacc.vv {self.sums[j]}, {products[j]}, v12")
+            r.emit(*load_scales[j - 1 : j] * (j > 0), load_dot[j])
+        r.emit(*(f"add {each}, {each}, {step}" for each in scales))
+        r.advance(self.cursor, self.group_lines * self.tile.height * WORD)
+        r.emit(f"addi {count}, {count}, -{self.group_lines}", f"bgtz {count}, {top}")
+        self._move_sums(home, 0, to_memory=True)
 
 
 def _source(lanes: _Lanes, columns: int, tile: TileShape) -> str | None:
     if (tile.columns, tile.panel) != (columns, columns):
         return None
-    routine, passes = Routine(), math.ceil(tile.rows / lanes.most_rows)
-    cuts = (math.ceil(tile.rows * n / passes) for n in range(passes + 1))
-    for first, stop in itertools.pairwise(cuts):
+    routine = Routine()
+    for rows in passes(tile.rows, lanes.most_rows):
         with routine.borrowing():
-            _Pass(routine, lanes, tile, range(first, stop)).write()
+            (_Rows if len(rows) > 1 else _OneRow)(routine, lanes, tile, rows).write()
     return routine.finish(tile.name)
 
 
-def _tile(lanes: _Lanes, vlen: int) -> Tile:
+def passes(rows: int, most: int) -> list[range]:
+    """As few as can be, and of about one height."""
+    count = -(-rows // most)
+    cuts = (-(-rows * n // count) for n in range(count + 1))
+    return list(itertools.starmap(range, itertools.pairwise(cuts)))
+
+
+def _tile(format: Format, vlen: int, *core: str) -> Tile:
+    lanes = _Lanes.of(format, gathers=bool(core))
     columns = vlen // lanes.packing.rhs_layout.bits
     costs = {(rows, columns): rows + _OVERHEAD for rows in range(1, lanes.most_rows + 1)}
-    source, needs = partial(_source, lanes, columns), frozenset({"riscv64"})
+    source, needs = partial(_source, lanes, columns), frozenset({"riscv64", *core})
     return Tile(lanes.packing, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
 
 
 # With a zero point, a group's sum may not fit the lane.
-_FORMATS = [each for each in (INT8, *GROUPED) if not Packing.usual(each).field.zero_bits]
-TILES = [_tile(_Lanes.of(format), vlen) for format in _FORMATS for vlen in VLENS]
+_FORMATS = [each for each in GROUPED if not Packing.usual(each).field.zero_bits]
+TILES = [_tile(each, vlen, *core) for each in _FORMATS for vlen in VLENS for core in _CORES]

@@ -10,7 +10,8 @@ from tvm_qwen.compiler.graph.ops.matmul import MatMul
 from tvm_qwen.compiler.graph.shapes import ROWS
 from tvm_qwen.numerics.modes import Grid
 
-DEPTH, COLUMNS, MOST_ROWS = 200, 150, 7
+# More groups than a tile's buffer holds, and as many rows as the tallest tile has.
+DEPTH, COLUMNS, MOST_ROWS = 300, 150, 12
 
 
 def products(rng):
@@ -36,6 +37,7 @@ def products(rng):
         (256, {"numerics": "int4", "activation_bits": 8}),
         (512, {"numerics": "int4"}),
         (1024, {"numerics": "int8", "activation_bits": 8, "mtune": "spacemit-x60"}),
+        (512, {"numerics": "int4", "activation_bits": 8, "mtune": "sifive-x280"}),
     ],
 )
 def test_every_count_of_rows_gives_the_scalar_bits(vlen, mode):

@@ -178,8 +178,8 @@ def test_only_qemu_s_own_board_gets_code_for_qemu_s_speed(tmp_path):
         return sources["tiles_riscv64.S"], sources["kernels.c"]
 
     tile, kernels = tile_and_kernels("qemu-virt")
-    assert "vmacc" not in tile
+    assert "macc" not in tile
     assert "__riscv_" not in kernels
     tile, kernels = tile_and_kernels(str(tvm_qwen.new_board(tmp_path / "chip").path))
-    assert "vmacc" in tile
+    assert "macc" in tile
     assert "__riscv_" in kernels
