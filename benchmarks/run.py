@@ -15,6 +15,7 @@ from matrix_unit import matrix_unit
 from modes import modes, modes_timed, modes_untimed
 from rocket import rocket
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
+from shapes import shapes
 from tiles import tiles
 from tuners import searching, shipped, trials, tuning
 from tvm_qwen.measure.floor import fma_floor
@@ -38,6 +39,7 @@ DEFAULT = (
     large,
     vectors,
     yardstick,
+    shapes,
     matrix_unit,
     modes,
     attention,

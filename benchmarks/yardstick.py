@@ -19,7 +19,7 @@ from own_kernels import Product
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.system.arrays import Array
 
-_X60, _ASCALON = "spacemit-x60", "tt-ascalon-d8"
+X60, ASCALON = "spacemit-x60", "tt-ascalon-d8"
 _DEPTH, _COLUMNS = 1024, 256
 # Decoding and prefill. Every pair below is for these.
 _ROWS = 1, 64
@@ -36,15 +36,15 @@ class _Line(NamedTuple):
         )
 
 
-_RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
-_MODES = (("fp32", None), ("fixed", None), *((n, bits) for n in _RIVALS for bits in (None, 8)))
+RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
+_MODES = (("fp32", None), ("fixed", None), *((n, bits) for n in RIVALS for bits in (None, 8)))
 
 # With 8-bit activations, which are llama.cpp's: these on the X60, and twice its best on Ascalon.
 _LEAST_ON_X60 = {"int8": (3.5, 4.5), "int4": (6, 7.2)}
 # With the default activations: twice these, which the tiles in 32-bit lanes reached.
 _IN_WIDE_LANES = {
-    _X60: {"int8": (0.96, 1.35), "int4": (0.95, 1.86), "Q8_0": (0.93, 1.88), "Q4_0": (0.93, 1.88)},
-    _ASCALON: {"int8": (5.2, 7.8), "int4": (5.2, 10.4), "Q8_0": (5.2, 10.6), "Q4_0": (5.0, 10.5)},
+    X60: {"int8": (0.96, 1.35), "int4": (0.95, 1.86), "Q8_0": (0.93, 1.88), "Q4_0": (0.93, 1.88)},
+    ASCALON: {"int8": (5.2, 7.8), "int4": (5.2, 10.4), "Q8_0": (5.2, 10.6), "Q4_0": (5.0, 10.5)},
 }
 _LEAST_FP32_PREFILL_ON_X60 = 5.5
 
@@ -86,15 +86,15 @@ def _beside_llama(h: Harness, x: Array, weight: Array) -> None:
         f"{VLEN}, without quantising the activations."
     )
     table: dict[str, list[float]] = defaultdict(list)
-    for core in (_X60, _ASCALON):
+    for core in (X60, ASCALON):
         print(f"  {core}:", flush=True)
         theirs = _theirs(h, core, x, weight)
         for line, rates in _ours(h, core, x, weight).items():
             table[f"Ours, {line}".replace(line.numerics, f"`{line.numerics}`")] += rates
             for rows, rate in zip(_ROWS, rates, strict=True):
                 _compare(h, core, line, rows, rate, theirs)
-        for kind in _RIVALS.values():
-            table[f"llama.cpp's best, {kind}"] += [_fastest(theirs, kind, n)[0] for n in _ROWS]
+        for kind in RIVALS.values():
+            table[f"llama.cpp's best, {kind}"] += [fastest(theirs, kind, n)[0] for n in _ROWS]
     print(
         "\n  | | X60: decoding | Prefill | Ascalon: decoding | Prefill |\n  |---|--:|--:|--:|--:|"
     )
@@ -106,22 +106,27 @@ def _output(scratch: Path) -> Path:
     return Path(tempfile.mkdtemp(dir=scratch), "package")
 
 
-def _theirs(h: Harness, core: str, x: Array, weight: Array) -> dict[Kernel, float]:
-    """Each kernel in the better of two builds: llama.cpp's default, and one tuned for the core."""
+def llama_builds(h: Harness, core: str, x: Array, weight: Array) -> list[dict[Kernel, float]]:
+    """Each kernel's rate in llama.cpp's default build, and in one tuned for the core."""
     try:
-        plain, tuned = (
+        return [
             llama_kernels.macs_per_cycle(
                 _output(h.scratch), h.models.folder, core, x, weight, is_tuned=b
             )
             for b in (False, True)
-        )
+        ]
     except (OSError, subprocess.CalledProcessError) as error:
         raise NotRunError(f"llama.cpp's kernels could not be built: {error}") from None
+
+
+def _theirs(h: Harness, core: str, x: Array, weight: Array) -> dict[Kernel, float]:
+    """Each kernel in the better of its two builds."""
+    plain, tuned = llama_builds(h, core, x, weight)
     best = {kernel: max(plain[kernel], tuned[kernel]) for kernel in plain}
     for kernel, rate in best.items():
         note = f"{plain[kernel]:.3g} by default, {tuned[kernel]:.3g} tuned for the core"
         h.figure(f"llama.cpp's {kernel.weights} {kernel.name}", rate, "MAC/cycle", note=note)
-    if core == _X60:
+    if core == X60:
         real = _K1_TOKENS_A_SECOND * _TINYLLAMA_MACS / _K1_CYCLES_A_SECOND
         ratios = (f"{build[IQ4_NL_DOT] / real:.2f}" for build in (plain, tuned))
         note = "published; the model gives {} of that by default, {} tuned".format(*ratios)
@@ -135,7 +140,7 @@ def _ours(h: Harness, core: str, x: Array, weight: Array) -> dict[_Line, list[fl
         options = CompileOptions(
             numerics=numerics, activation_bits=bits, vlen=VLEN, mtune=core, harts=1
         )
-        sources = dict.fromkeys([None, _RIVALS.get(numerics)])
+        sources = dict.fromkeys([None, RIVALS.get(numerics)])
         products = [Product(rows, kept) for kept in sources for rows in _ROWS]
         own = own_kernels.macs_per_cycle(_output(h.scratch), options, products, x, weight)
         for kept in sources:
@@ -143,7 +148,7 @@ def _ours(h: Harness, core: str, x: Array, weight: Array) -> dict[_Line, list[fl
     return rates
 
 
-def _fastest(theirs: Mapping[Kernel, float], weights: str, rows: int) -> tuple[float, str]:
+def fastest(theirs: Mapping[Kernel, float], weights: str, rows: int) -> tuple[float, str]:
     return max((r, k.name) for k, r in theirs.items() if k.weights == weights and k.rows <= rows)
 
 
@@ -151,16 +156,16 @@ def _compare(
     h: Harness, core: str, line: _Line, rows: int, rate: float, theirs: Mapping[Kernel, float]
 ) -> None:
     least, note, phase = None, "", _ROWS.index(rows)
-    if weights := _RIVALS.get(line.numerics):
-        best, kernel = _fastest(theirs, weights, rows)
+    if weights := RIVALS.get(line.numerics):
+        best, kernel = fastest(theirs, weights, rows)
         note = f"{rate / best:.2f}x llama.cpp's {best:.3g}, its {kernel}"
         if not line.activation_bits:
             least = 2 * _IN_WIDE_LANES[core][line.kept or line.numerics][phase]
-        elif core == _X60:
+        elif core == X60:
             least = _LEAST_ON_X60[line.numerics][phase]
         else:
             least = round(2 * best, 2)
-    elif (core, line.numerics) == (_X60, "fp32") and rows > 1:
+    elif (core, line.numerics) == (X60, "fp32") and rows > 1:
         least = _LEAST_FP32_PREFILL_ON_X60
     name = f"{line}, {rows} row{'s' * (rows > 1)}, {core.split('-')[1]}"
     h.figure(name, rate, "MAC/cycle", at_least=least, note=note)
