@@ -10,7 +10,7 @@ from release import released
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.guest import Guest
-from tvm_qwen.runner.step_inputs import write_step
+from two_layers import kernel_times
 
 _POSITION, _VOCABULARY, _TURNS = 2048, 2048, 200
 
@@ -43,19 +43,9 @@ def attention(h: Harness) -> None:
 
 def _step(guest: Guest, entry: str, positions: np.ndarray) -> float:
     """Runs the layer, and returns the seconds of its attention."""
-    model, zeros = LanguageModel.of(guest.package), np.zeros_like(positions)
-    write_step(
-        guest,
-        model,
-        token_ids=np.random.default_rng(0).integers(_VOCABULARY, size=_POSITION + 1)[positions],
-        positions=positions,
-        sequences=zeros,
-        picks=zeros[:1],
-        blocks=[(0, range(_POSITION // model.block_tokens + 1))],
-    )
-    calls = guest.package.program.entry(entry).calls
-    timings = zip(calls, guest.call(entry, len(positions), profile=True).profile, strict=True)
-    return sum(t.end - t.start for call, t in timings if call.kernel.startswith("attention"))
+    blocks = range(_POSITION // LanguageModel.of(guest.package).block_tokens + 1)
+    times = kernel_times(guest, entry, positions, blocks)
+    return sum(seconds for kernel, seconds in times if kernel.startswith("attention"))
 
 
 def _logits(guest: Guest) -> bytes:

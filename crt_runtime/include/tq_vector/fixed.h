@@ -39,6 +39,9 @@ TQ_INLINE int32_t tq_raise_exponent_fold(int32_t top, vfloat32m2_t x, vint32m2_t
 /* With one shift for all, the largest magnitude alone counts. */
 TQ_INLINE int32_t tq_raise_exponent_fold_vx(int32_t top, vfloat32m2_t x, int32_t shift, size_t vl) {
   vuint32m2_t sizes = tq_magnitude_v(x, vl);
+  /* Usually no lane has the exponent's field that would raise the top, which is quicker to see. */
+  int64_t field = tq_minimum_signed((int64_t)top + 127 - shift, 255);
+  if (field > 1 && !tq_any_lane(__riscv_vmsgeu(sizes, (uint32_t)field << 23, vl), vl)) return top;
   uint32_t most = __riscv_vmv_x(__riscv_vredmaxu(sizes, __riscv_vlmul_trunc_u32m1(sizes), vl));
   if (TQ_RARELY(most >= TQ_INFINITY)) tq_require_finite(x, TQ_FAULT_NON_FINITE_INPUT, vl);
   return tq_raise_exponent(top, tq_float(most), shift);
