@@ -23,6 +23,7 @@ from tvm_qwen.measure.host import measured_on
 from tvm_qwen.target.board import load_board
 from tvm_qwen.target.toolchain import Toolchain
 from vectors import vectors
+from whole_token import whole_token
 from yardstick import yardstick
 
 # The chart is of these.
@@ -39,6 +40,7 @@ DEFAULT = (
     large,
     vectors,
     yardstick,
+    whole_token,
     shapes,
     matrix_unit,
     modes,
