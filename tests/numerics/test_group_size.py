@@ -64,7 +64,7 @@ def test_it_is_refused_where_it_has_no_meaning():
 @pytest.mark.parametrize(
     ("numerics", "bits", "size", "others"),
     [
-        ("int4", 8, 128, [{"vlen": 256}, {"vlen": 256, "mcpu": "+xsmtvdot"}]),
+        ("int4", 8, 128, [{"vlen": 256}, {"vlen": 1024}, {"vlen": 256, "mcpu": "+xsmtvdot"}]),
         ("int8", 8, 256, [{"vlen": 256, "mcpu": "+xsmtvdot"}]),
         ("int8", None, 256, [{"vlen": 128}]),
     ],

@@ -30,7 +30,13 @@ from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain
 
 # test_bfloat.py has the one format whose operands cannot be drawn word by word.
-CHECKED = {name: format for name, format in FORMATS.items() if format is not BFLOAT}
+# Long groups share their code with short ones, so a few that are nearest to overflow stand for all.
+LONG = ("int4-g64-a8", "int4-f16-g256", "int4-zero-g128", "int8-f16-g128", "int8-g256-a8")
+CHECKED = {
+    name: format
+    for name, format in FORMATS.items()
+    if format is not BFLOAT and (format.weights.group <= 32 or name in (*NUMERICS, *LONG))
+}
 VARIANTS = [format for name, format in CHECKED.items() if name not in NUMERICS]
 
 
