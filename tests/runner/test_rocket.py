@@ -180,6 +180,11 @@ def test_a_long_run_says_so():
     assert "14 hours" in notes[0]
 
 
+def test_an_extension_that_rocket_lacks_is_named_before_the_boot(cli, model, tmp_path):
+    package = tvm_qwen.compile(model, tmp_path / "p", target="rocket", mcpu="+zbb").package.path
+    assert cli("run", package, "--fill-mode", "ones", "--timeout", 20).refused("zbb", "RV64GC")
+
+
 def test_what_is_missing_or_misplaced_gets_one_line(cli, package, tiny, tmp_path, monkeypatch):
     ones = "--fill-mode", "ones"
     assert cli("run", tiny, *ones, "--memory-delay", 3).refused("--target rocket")

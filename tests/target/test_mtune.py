@@ -59,6 +59,8 @@ def test_a_core_turns_off_what_suits_only_an_emulator(tmp_path):
 def test_an_unknown_core_gets_one_line_with_the_nearest_name_first(tmp_path):
     with pytest.raises(InputError, match=r"^--mtune spacemit-x6: .* from spacemit-x60, [^\n]*$"):
         Target.of(mtune="spacemit-x6")
+    with pytest.raises(InputError, match="choose from spacemit-x60, "):
+        Target.of(mtune="X60")
     with pytest.raises(InputError, match=r"board\.toml: mtune rocket: no such core"):
         Target.of(board_with(tmp_path / "chip", 'mtune = "rocket"'))
     with pytest.raises(InputError, match="is for RISC-V boards"):

@@ -70,11 +70,15 @@ def remarks(estimate: Estimate) -> list[str]:
         )
     elif limits:
         lines.append("Each rate is an upper bound: a model of the chip, and no measurement.")
-    if len(limits) < 2:
+    figures = {
+        "--mtune (or --macs-per-cycle)": chip.core or chip.macs_per_cycle,
+        "--clock-hz": chip.clock_hz,
+        "--memory-bytes-per-second": chip.memory_bytes_per_second,
+    }
+    if missing := [flag for flag, figure in figures.items() if not figure]:
         lines.append(
-            "For tokens a second by both compute and memory, give --mtune, --clock-hz and "
-            "--memory-bytes-per-second, or put them in board.toml. --macs-per-cycle stands in "
-            "for a core that LLVM has no model of."
+            "For tokens a second by both compute and memory, give "
+            f"{' and '.join(missing)}, here or in board.toml."
         )
     return lines
 

@@ -35,7 +35,7 @@ from tvm_qwen.runner.qemu import (
     qemu_version,
     qemu_version_text,
 )
-from tvm_qwen.runner.rtl import LONG_SECONDS, CachedMemory, runs_on_rtl
+from tvm_qwen.runner.rtl import LONG_SECONDS, CachedMemory, check_extensions, runs_on_rtl
 from tvm_qwen.system.errors import InputError, TvmQwenError
 from tvm_qwen.system.host_limits import usable_memory
 from tvm_qwen.system.process import supervised
@@ -256,6 +256,7 @@ def _start_native(cleanup: contextlib.ExitStack, package: Package, launch: Launc
 
 def _start_rtl(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
     folder, delay = package.path.absolute(), launch.get("memory_delay") or 0
+    check_extensions(str(package.path), extensions_in((folder / IMAGE).read_bytes()))
     serial, theirs = map(cleanup.enter_context, socket.socketpair())
     harness, host = map(cleanup.enter_context, socket.socketpair())
     ram, log = _copy_of_ram(cleanup, folder), _nameless_file(cleanup)

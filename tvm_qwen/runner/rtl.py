@@ -2,9 +2,11 @@
 
 import socket
 import struct
+from collections.abc import Iterable
 
 from tvm_qwen.runner.boot_flags import BootFlags, uses_own_machine
 from tvm_qwen.runner.memory import GuestMemory
+from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.board import BoardSpec
 
@@ -13,6 +15,9 @@ LONG_SECONDS = 600
 # Verilator simulates about 100,000 cycles a second, and Rocket takes 2.5 to 10 for each.
 _MACS_PER_SECOND = 20_000
 _RANGE = struct.Struct("<QQ")  # address, size
+# RV64GC, the parts of it that compilers name on their own, and hints.
+_EXTENSIONS = {*"imafdc", "zicsr", "zifencei", "zicntr", "zihpm", "zihintpause"}
+_EXTENSIONS |= {"zmmul", "zaamo", "zalrsc", "zca", "zcd", "zihintntl"}
 
 
 class CachedMemory:
@@ -41,6 +46,15 @@ class CachedMemory:
 
 def runs_on_rtl(board: BoardSpec, boot: BootFlags) -> bool:
     return board.rtl is not None and uses_own_machine(boot)
+
+
+def check_extensions(package: str, built_for: Iterable[str]) -> None:
+    """The trap handler may have such an instruction too, and could then report nothing."""
+    if lacking := [name for name in built_for if name not in _EXTENSIONS]:
+        raise InputError(
+            f"{package} is built for {lacking[0]}, but Rocket's RTL has only RV64GC; "
+            "compile without the --mcpu, --vlen or feature of the board that adds it"
+        )
 
 
 def is_long(board: BoardSpec, boot: BootFlags, macs: int) -> bool:

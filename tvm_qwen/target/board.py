@@ -245,7 +245,8 @@ class Board:
             # Beside a [qemu] table, max_harts may be only the most that QEMU can be asked for.
             return 1 if self.spec.qemu else self.spec.max_harts
         if not 1 <= harts <= self.spec.max_harts:
-            raise InputError(f"--harts {harts}: {self.name} has 1 to {self.spec.max_harts} harts")
+            has = f"1 to {self.spec.max_harts} harts" if self.spec.max_harts > 1 else "one hart"
+            raise InputError(f"--harts {harts}: {self.name} has {has}")
         return harts
 
     def files(self) -> dict[str, Path]:

@@ -79,6 +79,7 @@ def spelled(name: str) -> str:
 
 def check_core(name: str, source: str) -> None:
     """Raises `SchemaError`, with the nearest name first among those to choose from."""
-    near = difflib.get_close_matches(spelled(name), CORES, 1, 0.5)
+    near = [core for core in CORES if spelled(name) in core]
+    near += difflib.get_close_matches(spelled(name), CORES, 1, 0.5)
     choices = ", ".join(dict.fromkeys([*near, *CORES]))
     require(spelled(name) in CORES, f"{source} {name}: no such core; choose from {choices}")
