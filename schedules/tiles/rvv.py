@@ -1,6 +1,7 @@
 """Tiles for processors with RVV 1.0. They keep to Zve64d, and to loads of unit stride."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 from tvm_qwen.numerics.formats import FIXED, FMA_BLOCK, FUSED, GROUPED, INT8, SEQUENTIAL, Format
 from tvm_qwen.numerics.packing import Packing
@@ -101,6 +102,13 @@ class _Fused(_Floats):
                 home, total = p.sums_address(row), p.last_group(1)
                 p.emit(f"vle32.v {total}, {home}", f"vfadd.vv {block}, {total}, {block}")
                 p.emit(f"vse32.v {block}, {home}")
+
+
+class _FusedInFours(_Fused):
+    """For the cores whose models take longer over one group of eight registers than two of four."""
+
+    cores = ("spacemit-x60", "tt-ascalon-d8")
+    lmuls = (1, 2, 4)
 
 
 class _Sequential(_Floats):
@@ -255,3 +263,7 @@ class _Grouped(_Scaled):
 
 _SERIES = (_Fused(), _Sequential(), _Fixed(), _Int8(), *map(_Grouped, GROUPED))
 TILES = [series.tile(vlen) for series in _SERIES for vlen in VLENS]
+TILES += [
+    replace(_FusedInFours().tile(256), needs=frozenset({"riscv64", core}))
+    for core in _FusedInFours.cores
+]

@@ -10,7 +10,7 @@ from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.recorded import Recorded, shipped_files
 from tvm_qwen.compiler.records import Record, TargetName, append_records, read_records
 from tvm_qwen.numerics.formats import FORMATS
-from tvm_qwen.schedules.choices import RowKey
+from tvm_qwen.schedules.choices import MatmulKey, Planner, RowKey
 from tvm_qwen.schedules.tiles.registry import tiles_for
 from tvm_qwen.schedules.trace import Trace
 from tvm_qwen.system.errors import InputError
@@ -54,6 +54,13 @@ def test_a_core_turns_off_what_suits_only_an_emulator(tmp_path):
     assert CompileOptions(mcpu="sifive-u74").flags["numerics"] == "fixed"
     with_tile = board_with(tmp_path / "chip", "", tiles=["fixed:2x2"])
     assert CompileOptions(target=with_tile, mtune=X60).flags["numerics"] == "fixed"
+
+
+@pytest.mark.parametrize(("core", "columns"), [(X60, 32), ("tt-ascalon-d8", 32), (None, 64)])
+def test_a_core_has_its_own_float_tile_for_decoding(core, columns):
+    keys = [MatmulKey("fp32", 1, rows, 3072, 1024, constant_rhs=True) for rows in (1, 64)]
+    decode, prefill = Planner(Target.of(mtune=core, vlen=256)).matmuls(keys)
+    assert (decode.tile_columns, prefill.tile_columns) == (columns, 32)
 
 
 def test_an_unknown_core_gets_one_line_with_the_nearest_name_first(tmp_path):
