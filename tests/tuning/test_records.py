@@ -6,14 +6,15 @@ import signal
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import tvm_qwen
+from command_line import save_graph
 from one_matmul import DEPTH, ROWS, SHAPE, save_model
+from tvm_qwen.api.tune import list_tasks
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.recorded import Recorded, shipped_files
 from tvm_qwen.compiler.records import Record, TargetName, append_records, read_records
-from tvm_qwen.kernels.kinds import MatmulTask
-from tvm_qwen.kernels.task import Case
 from tvm_qwen.runner.objectives import INSTRUCTIONS
 from tvm_qwen.schedules.choices import MatmulPlan, Planner, RowKey
 from tvm_qwen.schedules.trace import Step, Trace
@@ -245,14 +246,16 @@ def test_the_shipped_records_all_apply_and_claim_a_gain():
         assert record.ratio < 1
 
 
-def test_a_shipped_record_still_executes_fewer_instructions_than_the_default():
+def test_a_shipped_record_still_executes_fewer_instructions_than_the_default(tmp_path):
     """Counted anew, so it fails when the rules have caught up with the records."""
     records = [record for file in shipped_files() for record in read_records(file, SILENT)]
-    counted = [r for r in records if r.objective == "instructions" and hasattr(r.key, "depth")]
-    record = min(counted, key=lambda record: record.ratio)
-    setup = TrialSetup(CompileOptions(harts=1, vlen=record.target.vlen), INSTRUCTIONS)
-    shape, rules = record.key, Planner(setup.options.resolve_target())
-    task = MatmulTask(shape, (shape._replace(rows=1), shape))
-    default = Case("standard", task, MatmulTask(shape._replace(columns=256)), task.choice(rules))
-    ((again, _),) = measure(setup, default, [record.trace], 1)
-    assert again.ratio < 1
+    record = min((r for r in records if r.objective == "instructions"), key=lambda r: r.ratio)
+    _, rows, depth = record.key
+    ports = {"x": ("float32", [rows, depth])}, {"y": ("float32", [rows, 32])}
+    nodes, weight = [helper.make_node("MatMul", ["x", "w"], ["y"])], np.ones((depth, 32), "float32")
+    model = save_graph(tmp_path / "m.onnx", nodes, *ports, {"w": weight})
+    flags = {"harts": 1, "vlen": record.target.vlen}
+    (task,) = (each for each in list_tasks(model, **flags) if each.key == record.key)
+    setup = TrialSetup(CompileOptions(**flags), INSTRUCTIONS)
+    ((again, _),) = measure(setup, setup.default(task), [record.trace], 1)
+    assert again.ratio < INSTRUCTIONS.margin
