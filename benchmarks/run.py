@@ -7,6 +7,7 @@ from pathlib import Path
 from attention import attention
 from chart import speed_chart
 from decoding import batch, context, large, memory
+from emulator import emulator
 from forward import baseline, forward, fp32, harts, startup
 from generating import generating
 from harness import Harness, NotRunError
@@ -39,6 +40,7 @@ DEFAULT = (
     batch,
     large,
     vectors,
+    emulator,
     yardstick,
     whole_token,
     shapes,
