@@ -58,7 +58,7 @@ def packing_for(
     *better, last = _usable(target, format)
     for tile in better:
         fits = all(each == panel and each in tile.widths for each in columns)
-        if fits or tile.packing == last.packing:
+        if fits or tile.takes_any_width or tile.packing == last.packing:
             return tile.packing
     return last.packing
 

@@ -71,6 +71,8 @@ class Tile:
     # The sizes that it is made for, each with the relative cost of a call. A built-in tile with a
     # layout of its own is given only weights whose panels and tiles have one of these widths.
     costs: Mapping[Size, float] = field(default_factory=dict)
+    # Whether it is given the others too, since `source` takes any width in any panel.
+    takes_any_width: bool = False
     # Its size for a product's rows and columns, where no costs decide.
     default_size: Callable[[int, int], Size] = lambda rows, columns: (min(rows, 4), 8)
     # Whether a shape that `source` takes is also one that is worth tuning for.

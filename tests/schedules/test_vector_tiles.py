@@ -89,7 +89,7 @@ def test_vector_tiles_give_the_plain_loops_bits(vlen, tmp_path):
 def test_pipelined_tiles_do_too(tmp_path):
     target = Target.of(vlen=128)
     sizes = [each for each in sizes_to_check(128) if each[0] is FIXED]
-    assert packing_for(target, FIXED) == Packing.of_depth(FIXED, 1)
+    assert packing_for(target, FIXED, [16, 3], 48) == Packing.of_depth(FIXED, 1)
     check_at_boot(target, sizes, tmp_path, packing_of=lambda format: packing_for(target, format))
 
 
