@@ -16,7 +16,7 @@ from tvm_qwen.numerics.formats import FIXED, GROUPED, INT8, Format
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import LINES, SUMS, WORD
-from tvm_qwen.schedules.tiles.tile import TileShape
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BITS, Pass, TileSeries
 
 # The longest register that QEMU has, and the longest that it expands in line.
@@ -185,8 +185,8 @@ class _Grouped(TileSeries):
         parts = range(0, _VLEN // weights.bits, self._part)
         self._firsts = [part + place for part in parts for place in range(self._stride)]
 
-    def takes(self, tile: TileShape, vlen: int) -> bool:
-        return tile.columns == tile.panel == vlen // self._layout.bits
+    def tile(self, vlen: int) -> Tile:
+        return replace(super().tile(vlen), width=vlen // self._layout.bits)
 
     def most_rows(self, lmul: int) -> int:
         return len(self._FREE) // (self._fields + len(self._firsts))

@@ -338,7 +338,7 @@ class _VmadotOneRow(_Vmadot):
 
 
 def _source(unit: type[_Pass], vlen: int, tile: TileShape) -> str | None:
-    if {tile.columns, tile.panel} != {_VECTORS * vlen // WORD_BITS} or tile.height > _MOST_HEIGHT:
+    if tile.height > _MOST_HEIGHT:
         return None
     routine = Routine()
     for first in range(0, tile.rows, _MOST_ROWS):
@@ -356,7 +356,9 @@ def _tile(unit: type[_Pass], format: Format, vlen: int) -> Tile:
     costs = {(rows, columns): rows + _OVERHEAD for rows in range(1, _MOST_ROWS + 1)}
     source, needs = partial(_source, unit, vlen), frozenset({"riscv64", unit.feature})
     packing = unit.packing(format, vlen)
-    return Tile(packing, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
+    return Tile(
+        packing, source, "assembly", needs, vlen, width=columns, costs=costs, skips_padding=True
+    )
 
 
 _UNITS: tuple[type[_Pass], ...] = (_Vmadot, _Vqdot)

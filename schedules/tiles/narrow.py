@@ -23,7 +23,7 @@ from tvm_qwen.numerics.formats import GROUPED, Format
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import LHS, LINES, RHS, SUMS, WORD, Routine
-from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape, passes
 from tvm_qwen.schedules.tiles.vector import REGISTERS
 from tvm_qwen.schedules.tiles.vector_groups import widen_scales
 from tvm_qwen.target.board import VLENS
@@ -374,9 +374,7 @@ class _Rows(_Pass):
         self._move_sums(home, 0, to_memory=True)
 
 
-def _source(lanes: _Lanes, columns: int, tile: TileShape) -> str | None:
-    if (tile.columns, tile.panel) != (columns, columns):
-        return None
+def _source(lanes: _Lanes, tile: TileShape) -> str:
     routine = Routine()
     for rows in passes(tile.rows, lanes.most_rows):
         with routine.borrowing():
@@ -384,19 +382,21 @@ def _source(lanes: _Lanes, columns: int, tile: TileShape) -> str | None:
     return routine.finish(tile.name)
 
 
-def passes(rows: int, most: int) -> list[range]:
-    """As few as can be, and of about one height."""
-    count = -(-rows // most)
-    cuts = (-(-rows * n // count) for n in range(count + 1))
-    return list(itertools.starmap(range, itertools.pairwise(cuts)))
-
-
 def _tile(format: Format, vlen: int, *core: str) -> Tile:
     lanes = _Lanes.of(format, gathers=bool(core))
     columns = vlen // lanes.packing.rhs_layout.bits
     costs = {(rows, columns): rows + _OVERHEAD for rows in range(1, lanes.most_rows + 1)}
-    source, needs = partial(_source, lanes, columns), frozenset({"riscv64", *core})
-    return Tile(lanes.packing, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
+    source, needs = partial(_source, lanes), frozenset({"riscv64", *core})
+    return Tile(
+        lanes.packing,
+        source,
+        "assembly",
+        needs,
+        vlen,
+        width=columns,
+        costs=costs,
+        skips_padding=True,
+    )
 
 
 # With a zero point, a group's sum may not fit the lane.

@@ -6,14 +6,12 @@ multiplies' work, where 32-bit lanes would take four, and nothing has to be shif
 """
 
 import itertools
-from functools import partial
 
 from tvm_qwen.numerics.formats import INT8
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
-from tvm_qwen.schedules.tiles.narrow import passes
 from tvm_qwen.schedules.tiles.routine import LHS, LINES, RHS, SUMS, WORD, Routine
-from tvm_qwen.schedules.tiles.tile import Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape, passes
 from tvm_qwen.target.board import VLENS
 
 _PACKING = Packing(INT8, Packing.usual(INT8).lhs_layout, Layout(1, 8))
@@ -106,9 +104,7 @@ class _Pass:
             r.emit(f"vs8r.v v{_WIDE_LINES}, {home}")
 
 
-def _source(columns: int, tile: TileShape) -> str | None:
-    if (tile.columns, tile.panel) != (columns, columns):
-        return None
+def _source(tile: TileShape) -> str:
     routine = Routine()
     for rows in passes(tile.rows, _MOST_ROWS):
         with routine.borrowing():
@@ -119,8 +115,10 @@ def _source(columns: int, tile: TileShape) -> str | None:
 def _tile(vlen: int) -> Tile:
     columns = vlen // 8
     costs = {(rows, columns): rows + _OVERHEAD for rows in range(1, _MOST_ROWS + 1)}
-    source, needs = partial(_source, columns), frozenset({"riscv64"})
-    return Tile(_PACKING, source, "assembly", needs, vlen, costs=costs, skips_padding=True)
+    needs = frozenset({"riscv64"})
+    return Tile(
+        _PACKING, _source, "assembly", needs, vlen, width=columns, costs=costs, skips_padding=True
+    )
 
 
 TILES = [_tile(vlen) for vlen in VLENS]

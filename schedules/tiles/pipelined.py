@@ -4,8 +4,6 @@ A line of the right operand holds one element of K, so it is multiplied just as 
 loaded while the line before it is multiplied, which leaves only the multiplies to wait for.
 """
 
-from dataclasses import replace
-
 from tvm_qwen.numerics.formats import FIXED
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.paged import PAGED_LINES, STARTS, PagedShape
@@ -123,4 +121,4 @@ def vector_paged_tile(vlen: int, rhs_bits: int) -> Tile:
     return _Paged(rhs_bits).tile(vlen)
 
 
-TILES = [replace(_Fixed().tile(vlen), takes_any_width=True) for vlen in VLENS]
+TILES = [_Fixed().tile(vlen) for vlen in VLENS]

@@ -55,12 +55,8 @@ def packing_for(
     target: Target, format: Format, columns: Sequence[int] = (), panel: int = 0
 ) -> Packing:
     """The best for a weight in panels of this width, whose tiles have so many `columns`."""
-    *better, last = _usable(target, format)
-    for tile in better:
-        fits = all(each == panel and each in tile.widths for each in columns)
-        if fits or tile.takes_any_width or tile.packing == last.packing:
-            return tile.packing
-    return last.packing
+    tiles = _usable(target, format)
+    return next(t.packing for t in tiles if all(t.has_width(each, panel) for each in columns))
 
 
 def tiles_for(target: Target, format: Format, packing: Packing | None = None) -> list[Tile]:
@@ -134,8 +130,7 @@ def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
     else:
         tiles = tiles_for(target, shape.format, shape.packing)
     for tile in tiles:
-        fits = tile.size in (None, (shape.rows, shape.columns))
-        if fits and (tile.skips_padding or not shape.padding) and (source := tile.source(shape)):
+        if source := tile.source_of(shape):
             return tile, source
     raise ValueError(f"{target.board.name} has no tile for {shape.name}")
 
@@ -143,4 +138,4 @@ def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
 def is_fast(target: Target, shape: TileShape) -> bool:
     """Whether the target's best tile takes `shape`, and takes it well."""
     best = tiles_for(target, shape.format, shape.packing)[0]
-    return best.suits(shape) and best.source(shape) is not None
+    return best.suits(shape) and best.source_of(shape) is not None

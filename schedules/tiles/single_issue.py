@@ -5,13 +5,12 @@ before its use. A tall tile's passes take turns on each block of K, while that i
 """
 
 import itertools
-import math
 from typing import NamedTuple
 
 from tvm_qwen.numerics.formats import FMA_BLOCK, FUSED
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import IMMEDIATE_LIMIT, LHS, LINES, RHS, SUMS, Routine
-from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape, passes
 
 _FLOATS, _FLOAT_BYTES = 32, 4
 _UNROLL = 8
@@ -84,15 +83,14 @@ def _most_rows(columns: int) -> int:
 def _source(tile: TileShape) -> str | None:
     if tile.rows > _MOST_PASSES * (most := _most_rows(tile.columns)):
         return None
-    r, passes = Routine(), math.ceil(tile.rows / most)
+    r = Routine()
     (block,) = r.take(1)
     r.emit(
         "1:", f"li {block}, {FMA_BLOCK}", f"bge {LINES}, {block}, 2f", f"mv {block}, {LINES}", "2:"
     )
-    cuts = (math.ceil(tile.rows * n / passes) for n in range(passes + 1))
-    for first, stop in itertools.pairwise(cuts):
+    for rows in passes(tile.rows, most):
         with r.borrowing():
-            _Pass(r, tile, range(first, stop), block).write()
+            _Pass(r, tile, rows, block).write()
     for pointer, lanes in (LHS, tile.height), (RHS, tile.panel):
         r.advance(pointer, FMA_BLOCK * lanes * _FLOAT_BYTES)
     r.emit(f"sub {LINES}, {LINES}, {block}", f"blez {LINES}, 4f", "j 1b", "4:")

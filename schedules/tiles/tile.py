@@ -3,6 +3,7 @@
 A kernel names only a `TileShape`. Which `Tile` stands behind that name is up to the target.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -68,11 +69,10 @@ class Tile:
     for_emulator: bool = False
     # None is any; a tile that has a size makes every plan take it.
     size: Size | None = None
-    # The sizes that it is made for, each with the relative cost of a call. A built-in tile with a
-    # layout of its own is given only weights whose panels and tiles have one of these widths.
+    # The sizes that it is made for, each with the relative cost of a call.
     costs: Mapping[Size, float] = field(default_factory=dict)
-    # Whether it is given the others too, since `source` takes any width in any panel.
-    takes_any_width: bool = False
+    # The columns of every tile and panel, where its layout has room for no other number.
+    width: int | None = None
     # Its size for a product's rows and columns, where no costs decide.
     default_size: Callable[[int, int], Size] = lambda rows, columns: (min(rows, 4), 8)
     # Whether a shape that `source` takes is also one that is worth tuning for.
@@ -83,9 +83,21 @@ class Tile:
     function: str | None = None
     file: str | None = None
 
-    @property
-    def widths(self) -> set[int]:
-        return {columns for _, columns in self.costs}
+    def has_width(self, columns: int, panel: int) -> bool:
+        return self.width is None or columns == panel == self.width
+
+    def source_of(self, shape: TileShape) -> str | None:
+        """Of any shape, or None. `source` sees only those that the other fields allow."""
+        fits = self.size in (None, (shape.rows, shape.columns))
+        fits &= self.has_width(shape.columns, shape.panel)
+        return self.source(shape) if fits and (self.skips_padding or not shape.padding) else None
+
+
+def passes(rows: int, most: int) -> list[range]:
+    """As few as can be, and of about one height."""
+    count = -(-rows // most)
+    cuts = (-(-rows * n // count) for n in range(count + 1))
+    return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
 def prototype(name: str, format: Format, *more: str, linkage: str = "") -> str:

@@ -16,7 +16,7 @@ from functools import partial
 
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.routine import LHS, RHS, SUMS, Routine
-from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape, passes
 
 REGISTERS = 32
 # Of an operand's word, and so of a lane.
@@ -135,9 +135,8 @@ class TileSeries(ABC):
         (rows, columns), widest = size, max(self.lmuls) * lanes
         for first in range(0, columns, widest):
             strip = range(first, min(first + widest, columns))
-            count = math.ceil(rows / min(self.most_rows(_lmul(len(strip), lanes)), _MOST_ROWS))
-            cuts = [math.ceil(rows * n / count) for n in range(count + 1)]
-            yield from ((range(*cuts[n : n + 2]), strip) for n in range(count))
+            most = min(self.most_rows(_lmul(len(strip), lanes)), _MOST_ROWS)
+            yield from ((part, strip) for part in passes(rows, most))
 
     def _cost(self, size: Size, lanes: int) -> float:
         return sum(
@@ -149,13 +148,13 @@ class TileSeries(ABC):
         if not self.takes(tile, vlen):
             return None
         routine = Routine()
-        passes = list(self._passes((tile.rows, tile.columns), vlen // WORD_BITS))
-        height = max(len(rows) for rows, _ in passes)
+        parts = list(self._passes((tile.rows, tile.columns), vlen // WORD_BITS))
+        height = max(len(rows) for rows, _ in parts)
         registers = routine.take(5 + _TEMPORARIES)
         registers += (
             [f"ft{n}" for n in range(height)] if tile.format.is_float else routine.take(height)
         )
-        for rows, columns in passes:
+        for rows, columns in parts:
             each = Pass(routine, tile, vlen, rows, columns, registers)
             each.begin()
             self.write(each)
