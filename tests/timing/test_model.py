@@ -18,6 +18,7 @@ from tvm_qwen.kernels.kinds import MatmulTask
 from tvm_qwen.kernels.task import build_cases
 from tvm_qwen.measure.c_package import c_package
 from tvm_qwen.package.program import Call, Entry
+from tvm_qwen.runner.cycles import model_source
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.objectives import CYCLES
 from tvm_qwen.schedules.choices import Choice, MatmulKey, Planner
@@ -107,6 +108,12 @@ def test_vmadot_is_assumed_to_take_a_cycle_on_the_x60(tmp_path):
     with Guest(package, count_cycles=True) as guest:
         assert 500 <= guest.call("all").cycles < 600
         assert "smt.vmadot is assumed to cost 1" in guest.cycle_source.remark
+
+
+@pytest.mark.parametrize("core", ["sifive-u74", "spacemit-x60"])
+def test_a_model_for_other_vectors_or_for_none_says_so(core):
+    assert "wrong for a VLEN of 128" in model_source(core, 128).remark
+    assert "wrong" not in model_source(core, None).remark
 
 
 def test_a_core_without_vectors_names_the_instruction(tmp_path):

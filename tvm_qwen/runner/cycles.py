@@ -48,8 +48,9 @@ def model_source(core: str | None, vlen: int | None) -> CycleSource:
         f"Cycles were modelled, not counted: by LLVM {find_llvm_mca()[1]}'s model of {core}, "
         "as if one hart did all the work. The model has no caches."
     )
-    if vlen and CORES[core].vlen not in (None, vlen):
-        remark += f" It is for a VLEN of {CORES[core].vlen}, so it is wrong for {vlen}."
+    if vlen and (own := CORES[core].vlen) != vlen:
+        subject = f"a VLEN of {own}" if own else "scalar code"
+        remark += f" It is for {subject}, so it is wrong for a VLEN of {vlen}."
     for cost in CORES[core].assumed:
         remark += f" Unless board.toml says, any {cost.name} is assumed to cost {cost.cycles:g}."
     return CycleSource("model", remark, flags=CallFlag.LEAD_ALONE)

@@ -256,7 +256,7 @@ def _start_native(cleanup: contextlib.ExitStack, package: Package, launch: Launc
 
 def _start_rtl(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
     folder, delay = package.path.absolute(), launch.get("memory_delay") or 0
-    check_extensions(str(package.path), extensions_in((folder / IMAGE).read_bytes()))
+    check_extensions(extensions_in((folder / IMAGE).read_bytes()))
     serial, theirs = map(cleanup.enter_context, socket.socketpair())
     harness, host = map(cleanup.enter_context, socket.socketpair())
     ram, log = _copy_of_ram(cleanup, folder), _nameless_file(cleanup)

@@ -48,11 +48,11 @@ def runs_on_rtl(board: BoardSpec, boot: BootFlags) -> bool:
     return board.rtl is not None and uses_own_machine(boot)
 
 
-def check_extensions(package: str, built_for: Iterable[str]) -> None:
+def check_extensions(built_for: Iterable[str]) -> None:
     """The trap handler may have such an instruction too, and could then report nothing."""
     if lacking := [name for name in built_for if name not in _EXTENSIONS]:
         raise InputError(
-            f"{package} is built for {lacking[0]}, but Rocket's RTL has only RV64GC; "
+            f"the image is built for {lacking[0]}, but Rocket's RTL has only RV64GC; "
             "compile without the --mcpu, --vlen or feature of the board that adds it"
         )
 
