@@ -19,8 +19,13 @@ _DRAWS = 2
 # The widest panel at VLEN 256, and the tallest tile.
 _PANEL, _TILE_ROWS = 64, 12
 _LEAST_RAGGED = 0.8
-# What the tiles in 32-bit lanes reach in decoding and in prefill.
-_IN_WIDE_LANES_ON_X280 = {"int8": (2.42, 4.58), "int4": (2.40, 4.56)}
+# What the tiles in 32-bit lanes reach in decoding and in prefill, by mode and bits of activations.
+_IN_WIDE_LANES_ON_X280 = {
+    ("int8", 8): (2.42, 4.58),
+    ("int4", 8): (2.40, 4.56),
+    ("int8", None): (2.43, 4.77),
+    ("int4", None): (2.40, 4.56),
+}
 
 
 class _Shape(NamedTuple):
@@ -43,7 +48,7 @@ def shapes(h: Harness) -> None:
     if not required("llvm-mca"):
         raise NotRunError("llvm-mca 22 is missing")
     random = np.random.default_rng(h.seed)
-    print("  With 8-bit activations, modelled as the yardstick is.")
+    print("  With 8-bit activations unless marked default, modelled as the yardstick is.")
     for _ in range(_DRAWS):
         rows, depth, columns = map(int, random.integers((2, 8, 5), (5, 49, 9)))
         whole = _Shape(rows * _TILE_ROWS, depth * _PANEL, columns * _PANEL)
@@ -53,10 +58,11 @@ def shapes(h: Harness) -> None:
             _drawn(h, core, whole, ragged, random)
     shape = _Shape(64, 1024, 256)
     print(f"  {_X280}, {shape}:", flush=True)
-    for numerics, before in _IN_WIDE_LANES_ON_X280.items():
-        rates = _ours(h, _X280, numerics, *shape.operands(random))
+    for (numerics, bits), before in _IN_WIDE_LANES_ON_X280.items():
+        rates = _ours(h, _X280, numerics, *shape.operands(random), bits)
+        mode = numerics if bits else f"{numerics} default"
         for (rows, rate), old in zip(rates.items(), before, strict=True):
-            name, note = f"{numerics}, {_rows(rows)}, x280", f"{rate:.3g} MAC/cycle"
+            name, note = f"{mode}, {_rows(rows)}, x280", f"{rate:.3g} MAC/cycle"
             h.figure(f"{name}, over 32-bit lanes", rate / old, "x", at_least=2, note=note)
 
 
@@ -79,10 +85,12 @@ def _drawn(
             h.figure(f"{name}, ragged over whole", less / rate, "x", at_least=_LEAST_RAGGED)
 
 
-def _ours(h: Harness, core: str, numerics: str, x: Array, weight: Array) -> dict[int, float]:
+def _ours(
+    h: Harness, core: str, numerics: str, x: Array, weight: Array, bits: int | None = 8
+) -> dict[int, float]:
     """For the first row, and for all."""
     options = CompileOptions(
-        numerics=numerics, activation_bits=8, vlen=CORES[core].vlen, mtune=core, harts=1
+        numerics=numerics, activation_bits=bits, vlen=CORES[core].vlen, mtune=core, harts=1
     )
     output, products = Path(tempfile.mkdtemp(dir=h.scratch), "package"), [1, len(x)]
     rates = own_kernels.macs_per_cycle(output, options, list(map(Product, products)), x, weight)

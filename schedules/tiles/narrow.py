@@ -36,12 +36,17 @@ _MOST_DOTS = (REGISTERS - _SPARE) // 2
 _MOST_MULTIPLIES = 2048
 # What loading and shifting the lines and widening their scales costs, in rows.
 _OVERHEAD = 1.25
-# For what waits to be scaled. It shares a core's first cache with the weights, and comes out of
-# the stack that the memory map leaves for the runtime.
+# For what waits to be scaled. It shares a core's first cache with the weights.
 _BUFFER_REGISTERS, _MOST_BUFFER_BYTES = 512, 24 * 1024
-# Any core, and those where a scalar instruction after a multiply costs as much as the next few.
-_CORES = (), ("sifive-x280",), ("sifive-x390",)
+# The cores where a scalar instruction after a short multiply costs as much as the next few.
+SLOW_STARTERS = "sifive-x280", "sifive-x390"
 _LOADS = {8: "lb", 16: "lh"}
+
+
+def fits_bytes(format: Format) -> bool:
+    """Whether lanes of 8 bits will do, whose sums have 16."""
+    weights = format.weights
+    return weights.group * -weights.levels[0] * format.activations.levels[-1] < 1 << 15
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,8 @@ class _Lanes:
 
     @classmethod
     def of(cls, format: Format, *, gathers: bool) -> "_Lanes":
-        weights, rows = format.weights, format.activations
-        largest = weights.group * -weights.levels[0] * rows.levels[-1]
-        bits, bias = 8 if largest < 1 << 15 else 16, 1 << weights.bits - 1
+        weights = format.weights
+        bits, bias = 8 if fits_bytes(format) else 16, 1 << weights.bits - 1
         lhs = Packing.usual(format).lhs_layout._replace(has_totals=True)
         rhs = Layout(1, weights.bits, bias, 16, weave=bits // weights.bits)
         return cls(Packing(format, lhs, rhs), bits, gathers)
@@ -264,19 +268,20 @@ class _Rows(_Pass):
         self.group = lanes.fields * (self.field + self.scales)
         room = min(_BUFFER_REGISTERS * self.line_bytes, _MOST_BUFFER_BYTES)
         self.groups = 1 << ((room - self.sweep) // self.group).bit_length() - 1
+        # With room for one more group, since T is loaded a group ahead.
+        self.stack_bytes = self.sweep + (self.groups + 1) * self.group
 
     def write(self) -> None:
         super().write()
-        # With room for one more group, since T is loaded a group ahead.
-        r, size = self.r, self.sweep + (self.groups + 1) * self.group
-        r.advance("sp", -size)
+        r = self.r
+        r.advance("sp", -self.stack_bytes)
         top = self._label()
         r.emit(f"li {self.block}, {self.groups * self.group_lines}")
         r.emit(f"bge {self.left}, {self.block}, 1f", f"mv {self.block}, {self.left}", "1:")
         self._fill_buffer()
         self._add_buffer()
         r.emit(f"sub {self.left}, {self.left}, {self.block}", f"bgtz {self.left}, {top}")
-        r.advance("sp", size)
+        r.advance("sp", self.stack_bytes)
 
     def _fill_buffer(self) -> None:
         r, lanes = self.r, self.lanes
@@ -382,6 +387,11 @@ def _source(lanes: _Lanes, tile: TileShape) -> str:
     return routine.finish(tile.name)
 
 
+def _stack_bytes(lanes: _Lanes, tile: TileShape) -> int:
+    buffered = (rows for rows in passes(tile.rows, lanes.most_rows) if len(rows) > 1)
+    return max((_Rows(Routine(), lanes, tile, rows).stack_bytes for rows in buffered), default=0)
+
+
 def _tile(format: Format, vlen: int, *core: str) -> Tile:
     lanes = _Lanes.of(format, gathers=bool(core))
     columns = vlen // lanes.packing.rhs_layout.bits
@@ -396,9 +406,13 @@ def _tile(format: Format, vlen: int, *core: str) -> Tile:
         width=columns,
         costs=costs,
         skips_padding=True,
+        stack_bytes=partial(_stack_bytes, lanes),
     )
 
 
 # With a zero point, a group's sum may not fit the lane.
-_FORMATS = [each for each in GROUPED if not Packing.usual(each).field.zero_bits]
-TILES = [_tile(each, vlen, *core) for each in _FORMATS for vlen in VLENS for core in _CORES]
+FORMATS = [each for each in GROUPED if not Packing.usual(each).field.zero_bits]
+TILES = [_tile(each, vlen) for each in FORMATS for vlen in VLENS]
+TILES += itertools.starmap(
+    _tile, itertools.product(filter(fits_bytes, FORMATS), VLENS, SLOW_STARTERS)
+)

@@ -79,6 +79,8 @@ class Tile:
     suits: Callable[[TileShape], bool] = lambda shape: True
     # Whether `source` takes a shape with `padding`. If not, the last rows pay for a whole tile.
     skips_padding: bool = False
+    # What a call keeps on the stack, beside the registers that it saves.
+    stack_bytes: Callable[[TileShape], int] = lambda shape: 0
     # For a board's own tile, which `source` only calls: its function, and its file in a package.
     function: str | None = None
     file: str | None = None

@@ -1,5 +1,7 @@
 """The tiles in narrow lanes and those for matrix units, against the scalar build's bits."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,17 @@ def test_every_count_of_rows_gives_the_scalar_bits(vlen, mode):
 
 
 @pytest.mark.parametrize(
+    ("vlen", "mode"),
+    [
+        (512, {"numerics": "int8", "mtune": "sifive-x280"}),
+        (1024, {"numerics": "int4", "mtune": "sifive-x390"}),
+    ],
+)
+def test_long_lines_give_the_scalar_bits(vlen, mode):
+    check_against_scalar(mode, "vwsubu", vlen)
+
+
+@pytest.mark.parametrize(
     ("mcpu", "instruction", "vlen", "numerics"),
     [
         ("+xsmtvdot", "vmadot", 256, "int4"),
@@ -61,7 +74,10 @@ def check_against_scalar(mode, instruction, vlen, **flags):
     x[0], x[2] = 1 - 2**-24, 2**-24 - 1
     inputs = {"x": x, "ids": np.int32([0, 77, COLUMNS - 1])}
     with booted(function, **mode) as scalar, booted(function, vlen=vlen, **mode, **flags) as vector:
-        assert instruction in vector.package.read_file("src/tiles_riscv64.S").decode()
+        source = vector.package.read_file("src/tiles_riscv64.S").decode()
+        assert instruction in source
+        buffers = map(int, re.findall(r"li t0, -(\d+)\s+add sp, sp, t0", source))
+        assert vector.package.program.kernel_stack_bytes > max(buffers, default=0)
         for rows in range(1, MOST_ROWS + 1):
             expected, found = (forward(guest, inputs, rows) for guest in (scalar, vector))
             for name, values in expected.items():

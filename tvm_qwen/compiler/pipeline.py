@@ -17,9 +17,9 @@ from tvm_qwen.compiler import budget
 from tvm_qwen.compiler.calibration import with_calibration
 from tvm_qwen.compiler.codegen.definitions import DEFINITIONS, encode_definitions
 from tvm_qwen.compiler.codegen.image import build_package
-from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
+from tvm_qwen.compiler.codegen.lowering import to_loops
 from tvm_qwen.compiler.codegen.sources import generate_sources
-from tvm_qwen.compiler.codegen.tiles import tile_uses
+from tvm_qwen.compiler.codegen.tiles import kernel_stack_bytes, tile_uses
 from tvm_qwen.compiler.extensions import Extensions, Pass
 from tvm_qwen.compiler.frontend.model import Model, import_model
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
@@ -183,7 +183,8 @@ def _design(
     for kernel in calls.kernels:
         loops[kernel.name] = to_loops(kernel.function)
         progress.advance("Lowering kernels", len(loops), len(calls.kernels), kernel.name)
-    arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, _stack_bytes(calls, loops)
+    stack = _stack_bytes(calls, loops, target)
+    arenas = calls.io_bytes, calls.state_bytes, calls.workspace_bytes, stack
     sizes = [weight.nbytes for weight in calls.weights]
     memory_map = plan_memory(target.board, target.harts, sizes, *arenas, options.memory_bytes)
     program = Program(calls.entries, *arenas)
@@ -200,9 +201,9 @@ def _note_idle_tiles(calls: CallList, context: Context) -> None:
         )
 
 
-def _stack_bytes(calls: CallList, loops: Mapping[str, tirx.PrimFunc]) -> int:
+def _stack_bytes(calls: CallList, loops: Mapping[str, tirx.PrimFunc], target: Target) -> int:
     """The largest frame of any kernel."""
-    frames = {name: stack_bytes(function) for name, function in loops.items()}
+    frames = {k.name: kernel_stack_bytes(loops[k.name], k, target) for k in calls.kernels}
     for call in (call for entry in calls.entries for call in entry.calls):
         if frames[call.kernel] > _MAX_FRAME_BYTES:
             raise InputError(

@@ -17,8 +17,9 @@ import msgspec
 import numpy as np
 from tvm import relax, tirx
 
-from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
+from tvm_qwen.compiler.codegen.lowering import to_loops
 from tvm_qwen.compiler.codegen.sources import generate_sources
+from tvm_qwen.compiler.codegen.tiles import kernel_stack_bytes
 from tvm_qwen.compiler.graph.function import Function, Var
 from tvm_qwen.compiler.graph.graph import shape_of
 from tvm_qwen.compiler.graph.operator import Operator
@@ -190,5 +191,5 @@ def _package(
         logits = Tensor("logits", "float32", (vocab_size,), "io", 0)
         entry = Entry(SAMPLER, 1, (logits,), (), (Call(SAMPLER, SAMPLER),))
         entries.append((entry, _SAMPLING.format(vocab_size)))
-    stack = max(map(stack_bytes, loops.values()), default=0)
-    return c_package(folder, toolchain, 1, entries, sources, stack_bytes=stack)
+    frames = (kernel_stack_bytes(loops[k.name], k, context.target) for k in calls.kernels)
+    return c_package(folder, toolchain, 1, entries, sources, stack_bytes=max(frames, default=0))

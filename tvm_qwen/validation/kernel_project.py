@@ -11,8 +11,9 @@ import msgspec
 import xxhash
 
 from tvm_qwen.compiler.codegen.definitions import Definitions
-from tvm_qwen.compiler.codegen.lowering import stack_bytes, to_loops
+from tvm_qwen.compiler.codegen.lowering import to_loops
 from tvm_qwen.compiler.codegen.sources import generate_sources
+from tvm_qwen.compiler.codegen.tiles import kernel_stack_bytes
 from tvm_qwen.compiler.graph.function import Function, Node
 from tvm_qwen.compiler.graph.graph import shape_of
 from tvm_qwen.compiler.graph.ops.attention import CachedAttention
@@ -205,7 +206,8 @@ def _program(
     sources["buffers.c"] = f"void *tq_buffers[{count}];\n"
     call = f"{kernel.name}({''.join(f'tq_buffers[{n}], ' for n in range(count))}rows);"
     entry = Entry("run_kernel", test.rows, (), (), (Call(kernel.name, name),))
-    return c_package(folder, toolchain, 1, [(entry, call)], sources, stack_bytes=stack_bytes(loops))
+    stack = kernel_stack_bytes(loops, kernel, target)
+    return c_package(folder, toolchain, 1, [(entry, call)], sources, stack_bytes=stack)
 
 
 def _main(name: str, test: _Test, files: dict[str, bytes]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_qwen.compiler.codegen.c_text import header
+from tvm_qwen.compiler.codegen.lowering import stack_bytes
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.kernels import Kernel
 from tvm_qwen.numerics.layout import Stream
@@ -89,6 +90,12 @@ def tile_uses(calls: CallList, target: Target) -> dict[str, list[TileUse]]:
 
     uses = {shape: use(shape) for shape in {s for kernel in calls.kernels for s in kernel.tiles}}
     return {k.name: list(dict.fromkeys(uses[s] for s in k.tiles)) for k in calls.kernels if k.tiles}
+
+
+def kernel_stack_bytes(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> int:
+    """The kernel's own arrays, and the most that any of its tiles keeps below them."""
+    tiles = (implement(target, shape)[0].stack_bytes(shape) for shape in kernel.tiles)
+    return stack_bytes(loops) + max(tiles, default=0)
 
 
 def with_set_up(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> tirx.PrimFunc:
