@@ -21,10 +21,9 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.generation.tokenizer_format import QWEN_WORDS
-from tvm_qwen.standalone.chat_app import APP
+from tvm_qwen.standalone.language_files import LANGUAGE, TOKENIZER_SOURCES
 from tvm_qwen.standalone.tokenizer_tables import BYTE_LETTERS, tokenizer_tables
 
-_SOURCES = ("text.c", "normalize.c", "split.c", "merge.c", "tokenizer.c")
 _NO_ROOM = 0xFFFFFFFF
 _WORDS = (
     *("the", " quick", "Hello", " WORLD", "naïve", "x_1", "...", " (", "!\n", "\r\n", "  ", "'"),
@@ -58,10 +57,13 @@ class BoardTokenizer:
     def __init__(self, tokenizer: Tokenizer, folder: Path) -> None:
         tables, self._program = folder / "tables.c", folder / "tokenizer"
         tables.write_bytes(tokenizer_tables(tokenizer))
-        sources = [Path(__file__).with_name("tokenizer_driver.c"), *(APP / n for n in _SOURCES)]
+        sources = [
+            Path(__file__).with_name("tokenizer_driver.c"),
+            *(LANGUAGE / n for n in TOKENIZER_SOURCES),
+        ]
         flags = ["-Wall", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         subprocess.run(
-            ["cc", *flags, f"-I{APP}", *sources, tables, "-o", self._program], check=True
+            ["cc", *flags, f"-I{LANGUAGE}", *sources, tables, "-o", self._program], check=True
         )
 
     def encode(self, texts: Iterable[bytes], words: int = 0) -> list[list[int] | None]:

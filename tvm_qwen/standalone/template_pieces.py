@@ -3,7 +3,8 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn
 
 from tvm_qwen.generation.chat_template import ChatTemplate, render_prompt
@@ -12,6 +13,7 @@ from tvm_qwen.system.errors import InputError
 
 FENCE = "\udcff"
 """On either side of a piece's special tokens. In C it is the byte 0xFF, which no UTF-8 has."""
+_SYSTEM_MARK = "@system@"
 _MARKS = ("@first@", "@answer@", "@second@")
 # Each serves as a message and as an answer.
 _PROBES = (
@@ -26,6 +28,7 @@ _PROBES = (
     "/no_think",
     "long " * 2000,
 )
+_LONG = [*(text for probe in _PROBES for text in (probe, probe)), "And?", "", _PROBES[1]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class TemplatePieces:
     """It loses the newlines at its start even if it has no reasoning."""
 
     def render(self, turns: Sequence[str]) -> str:
-        """What app/conversation.c makes of messages and answers in turn."""
+        """What language/chat.c makes of messages and answers in turn."""
         parts = [self.opening]
         for index, text in enumerate(turns):
             if index % 2:
@@ -63,18 +66,23 @@ class TemplatePieces:
         return kept.strip() if self.trims_answers else kept
 
 
+@dataclass(frozen=True)
+class SystemPieces:
+    """The `opening` of a prompt, for any system message."""
+
+    before: str
+    after: str
+    trims: bool
+
+    def opening(self, system: str) -> str:
+        return self.before + (system.strip() if self.trims else system) + self.after
+
+
 def template_pieces(
     template: ChatTemplate, tokenizer: Tokenizer, system: str | None, think: bool
 ) -> TemplatePieces:
     """Refuses a template that does more to a conversation than the pieces can."""
-
-    def render(turns: Sequence[str]) -> str:
-        roles = itertools.cycle(("user", "assistant"))
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        messages += [{"role": next(roles), "content": text} for text in turns]
-        prompt = render_prompt(template, tokenizer, messages, think)
-        return prompt.spelt(lambda id_: FENCE + tokenizer.reserved[id_] + FENCE)
-
+    render = partial(_fenced, template, tokenizer, system, think)
     # The system message comes first, and may itself hold a mark.
     found = re.fullmatch("(.*)" + "(.*)".join(_MARKS) + "(.*)", render(_MARKS), re.DOTALL)
     if found is None:
@@ -84,16 +92,47 @@ def template_pieces(
         TemplatePieces(opening, before_answer, after_answer, prompt, *rules)
         for rules in itertools.product((False, True), repeat=4)
     ]
-    long = [*(text for probe in _PROBES for text in (probe, probe)), "And?", "", _PROBES[1]]
     for turns, fault in (
         (_PROBES[1:2], "it writes a first message in another way when more follow"),
-        (long, "it rewrites or numbers messages, beyond trimming them and dropping reasoning"),
+        (_LONG, "it rewrites or numbers messages, beyond trimming them and dropping reasoning"),
     ):
         expected = render(turns)
         candidates = [pieces for pieces in candidates if pieces.render(turns) == expected]
         if not candidates:
             _refuse(fault)
     return candidates[0]
+
+
+def system_pieces(
+    template: ChatTemplate, tokenizer: Tokenizer, pieces: TemplatePieces, think: bool
+) -> SystemPieces | None:
+    """None if the template rejects a system message, or it changes more than `pieces.opening`."""
+    probes = (" \n" + "".join(_PROBES), _LONG), ("", _MARKS)
+    try:
+        marked = _fenced(template, tokenizer, _SYSTEM_MARK, think, _MARKS)
+        expected = [_fenced(template, tokenizer, system, think, turns) for system, turns in probes]
+    except InputError:
+        return None
+    before, _, after = marked.partition(_MARKS[0])[0].partition(_SYSTEM_MARK)
+    for found in (SystemPieces(before, after, trims) for trims in (False, True)):
+        if expected == [replace(pieces, opening=found.opening(s)).render(t) for s, t in probes]:
+            return found
+    return None
+
+
+def _fenced(
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    system: str | None,
+    think: bool,
+    turns: Sequence[str],
+) -> str:
+    """The template's own prompt for messages and answers in turn."""
+    roles = itertools.cycle(("user", "assistant"))
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages += [{"role": next(roles), "content": text} for text in turns]
+    prompt = render_prompt(template, tokenizer, messages, think)
+    return prompt.spelt(lambda id_: FENCE + tokenizer.reserved[id_] + FENCE)
 
 
 def _refuse(reason: str) -> NoReturn:

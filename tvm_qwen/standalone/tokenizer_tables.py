@@ -1,4 +1,4 @@
-"""A tokenizer as the tables of app/tq_tokenizer.h, or the reason why it has none."""
+"""A tokenizer as the tables of language/tq_tokenizer.h, or the reason why it has none."""
 
 import json
 import unicodedata
