@@ -108,7 +108,7 @@ def wrong_encodings(board: BoardTokenizer, reference: Tokenizer, texts: list[byt
     return [
         text
         for text, ids in zip(texts, board.encode(texts), strict=True)
-        if ids != reference.encode(text.decode(errors="replace"), "", add_special_tokens=False)
+        if ids != reference.encode(text.decode(errors="replace"), "")
     ]
 
 

@@ -14,8 +14,9 @@ static void reply(const uint32_t *values, size_t count) {
 }
 
 static void encode(struct tq_text text, size_t words) {
-  uint32_t *work = malloc(4 * words), *ids = malloc(4 * 3 * text.size);
-  reply(ids, tq_encode(text, ids, 3 * text.size, work, words));
+  size_t capacity = 3 * text.size + tq_tokenizer.leading_count + tq_tokenizer.trailing_count;
+  uint32_t *work = malloc(4 * words), *ids = malloc(4 * capacity);
+  reply(ids, tq_encode_prompt(text, ids, capacity, work, words));
   free(work);
   free(ids);
 }

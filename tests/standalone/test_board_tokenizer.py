@@ -13,6 +13,7 @@ CASES = Path(__file__).parents[1] / "data" / "cases"
 DEMO = json.loads((resources.ROOT / "demo_model" / "tokenizer.json").read_text())
 QWEN = json.loads((CASES / "added-tokens" / "tokenizer.json").read_text())
 DIGITS = {"type": "Digits", "individual_digits": True}
+AROUND = {"type": "BertProcessing", "cls": ["first", 7], "sep": ["last", 9]}
 
 
 def after(step):
@@ -34,7 +35,7 @@ def with_every_pair(definition):
     [
         (DEMO, False),
         (with_every_pair(QWEN), False),
-        (with_every_pair(DEMO) | {"pre_tokenizer": after(DIGITS)}, True),
+        (with_every_pair(DEMO) | {"pre_tokenizer": after(DIGITS), "post_processor": AROUND}, True),
     ],
     ids=["demo", "qwen", "digits"],
 )

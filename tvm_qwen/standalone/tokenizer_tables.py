@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -56,15 +56,34 @@ def tokenizer_tables(tokenizer: Tokenizer) -> bytes:
         normalizes=normalizes,
         pattern=pattern,
         splits_digits=splits_digits,
-        reserved=tokenizer.reserved,
         splits_special_tokens=tokenizer.splits_special_tokens,
-        added=sorted(added, key=lambda token: -len(token["content"].encode())),
+        **_added_tables(added, tokenizer),
+        **_ids_around(tokenizer),
         byte_ids=[vocab.get(BYTE_LETTERS[byte], _NO_TOKEN) for byte in range(256)],
         first_merge=np.searchsorted(lefts, np.arange(count + 1)).tolist(),
         merges=[(right, *result) for (_, right), result in merges],
         first_byte=[0, *accumulate(map(len, spellings))],
         spellings=b"".join(spellings),
     ).encode()
+
+
+def _added_tables(added: list[dict[str, Any]], tokenizer: Tokenizer) -> dict[str, object]:
+    tokens = sorted(added, key=lambda token: -len(token["content"].encode()))
+    texts = [token["content"].encode() for token in tokens]
+    rows = []
+    for token, (start, end) in zip(
+        tokens, pairwise([0, *accumulate(map(len, texts))]), strict=True
+    ):
+        flags = token["special"], token["id"] in tokenizer.reserved, token["normalized"]
+        rows.append((start, end - start, token["id"], *map(int, flags)))
+    return {"added": rows, "added_texts": b"".join(texts)}
+
+
+def _ids_around(tokenizer: Tokenizer) -> dict[str, object]:
+    """What the tokenizer adds to a prompt, and how much of that comes before it."""
+    around, sample = (tokenizer.encode(text, "a prompt") for text in ("", "a b 1"))
+    leading = sum(around[: count + 1] == sample[: count + 1] for count in range(len(around)))
+    return {"ids_around": around, "leading_count": leading}
 
 
 def _refuse(what: str) -> NoReturn:

@@ -22,7 +22,7 @@ static bool accept(const struct tq_batch *batch, uint64_t sampling_ticks) {
   for (uint32_t i = 0; i < how->end_id_count; i++) {
     if (id == how->end_ids[i]) self->finish = TQ_FINISH_END_ID;
   }
-  if (how->on_token(id, how->user)) return true;
+  if (!how->on_token || how->on_token(id, how->user)) return true;
   self->finish = TQ_FINISH_STOPPED;
   return false;
 }

@@ -15,10 +15,10 @@ struct word {
 static const struct tq_merge *merge_at(const struct word *word, uint32_t symbol) {
   if (word->next[symbol] == NONE) return NULL;
   uint32_t left = word->ids[symbol], right = word->ids[word->next[symbol]];
-  uint32_t low = tq_tokenizer.first_merge[left], high = tq_tokenizer.first_merge[left + 1];
+  uint32_t low = tq_first_merge[left], high = tq_first_merge[left + 1];
   while (low < high) {
     uint32_t middle = (low + high) / 2;
-    const struct tq_merge *merge = &tq_tokenizer.merges[middle];
+    const struct tq_merge *merge = &tq_merges[middle];
     if (merge->right == right) return merge;
     if (merge->right < right) low = middle + 1;
     else high = middle;
@@ -55,7 +55,7 @@ static void join(const struct word *word, uint32_t symbol) {
 size_t tq_merge_word(struct tq_text text, uint32_t *work) {
   uint32_t n = 0;
   for (size_t i = 0; i < text.size; i++) {
-    uint32_t id = tq_tokenizer.byte_ids[text.bytes[i]];
+    uint32_t id = tq_byte_ids[text.bytes[i]];
     if (id != TQ_NO_TOKEN) work[n++] = id;
   }
   if (n <= 1) return n;

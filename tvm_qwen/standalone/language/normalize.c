@@ -14,7 +14,7 @@ static uint32_t character_of(uint32_t entry) { return entry & 0xFFFFFF; }
 static size_t decompose(uint32_t character, uint32_t *entries) {
   for (size_t low = 0, high = tq_unicode.decomposition_count; low < high;) {
     size_t middle = (low + high) / 2, count = 0;
-    const struct tq_decomposition *found = &tq_unicode.decompositions[middle];
+    const struct tq_decomposition *found = &tq_decompositions[middle];
     if (found->character == character) {
       for (; count < 4 && found->parts[count]; count++) {
         entries[count] = with_class(found->parts[count]);
@@ -53,7 +53,7 @@ static uint32_t compose(uint32_t first, uint32_t second) {
   }
   for (size_t low = 0, high = tq_unicode.composition_count; low < high;) {
     size_t middle = (low + high) / 2;
-    const struct tq_composition *found = &tq_unicode.compositions[middle];
+    const struct tq_composition *found = &tq_compositions[middle];
     if (found->first == first && found->second == second) return found->character;
     if (found->first < first || (found->first == first && found->second < second)) low = middle + 1;
     else high = middle;

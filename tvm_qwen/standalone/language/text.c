@@ -64,7 +64,7 @@ const struct tq_run *tq_run_of(uint32_t character) {
   size_t low = 0, high = tq_unicode.run_count;
   while (high - low > 1) {
     size_t middle = (low + high) / 2;
-    *(tq_unicode.runs[middle].first <= character ? &low : &high) = middle;
+    *(tq_runs[middle].first <= character ? &low : &high) = middle;
   }
-  return &tq_unicode.runs[low];
+  return &tq_runs[low];
 }

@@ -5,7 +5,7 @@
 struct output {
   uint32_t *ids;
   size_t count, capacity;
-  bool is_plain, lacks_room;
+  bool is_plain, is_prompt, lacks_room;
 };
 
 /* What is left of the caller's work. A step takes what it needs from its own copy. */
@@ -54,8 +54,9 @@ static void split_digits(struct tq_text text, struct work work, struct output *o
 
 static const struct tq_added_token *added_token_at(struct tq_text text, bool is_normalized) {
   for (size_t i = 0; i < tq_tokenizer.added_count; i++) {
-    const struct tq_added_token *token = &tq_tokenizer.added[i];
-    if (token->is_normalized == is_normalized && tq_starts_with(text, token->text)) return token;
+    const struct tq_added_token *token = &tq_added_tokens[i];
+    const struct tq_text own = {tq_added_texts + token->start, token->size};
+    if (token->is_normalized == is_normalized && tq_starts_with(text, own)) return token;
   }
   return NULL;
 }
@@ -73,9 +74,9 @@ static void split_added(struct tq_text text, bool is_normalized, step next, stru
     if (token && !is_text(token, output)) {
       next(tq_slice(text, start, at), work, output);
       emit(output, token->id);
-      start = at + token->text.size;
+      start = at + token->size;
     }
-    at += token ? token->text.size : 1;
+    at += token ? token->size : 1;
   }
   next(tq_slice(text, start, text.size), work, output);
 }
@@ -97,7 +98,11 @@ static size_t encode(struct tq_text text, struct work work, struct output output
     if (!has_room(work, words_for(size + 4), &output)) return TQ_NO_ROOM;
     size += tq_write_character(tq_read_character(text, &at), valid + size);
   }
+  size_t leading = output.is_prompt ? tq_tokenizer.leading_count : 0;
+  size_t trailing = output.is_prompt ? tq_tokenizer.trailing_count : 0;
+  for (size_t i = 0; i < leading; i++) emit(&output, tq_ids_around[i]);
   split_added((struct tq_text){valid, size}, false, normalize, after(work, size), &output);
+  for (size_t i = 0; i < trailing; i++) emit(&output, tq_ids_around[leading + i]);
   return output.lacks_room ? TQ_NO_ROOM : output.count;
 }
 
@@ -112,15 +117,21 @@ size_t tq_encode_plain(struct tq_text text, uint32_t *ids, size_t capacity, uint
   return encode(text, (struct work){words, count}, output);
 }
 
+size_t tq_encode_prompt(struct tq_text text, uint32_t *ids, size_t capacity, uint32_t *words,
+                        size_t count) {
+  const struct output output = {.ids = ids, .capacity = capacity, .is_prompt = true};
+  return encode(text, (struct work){words, count}, output);
+}
+
 struct tq_text tq_spelling(uint32_t id) {
-  if (id >= tq_tokenizer.id_count) return (struct tq_text){tq_tokenizer.spellings, 0};
-  const uint32_t *first = &tq_tokenizer.first_byte[id];
-  return (struct tq_text){tq_tokenizer.spellings + first[0], first[1] - first[0]};
+  if (id >= tq_tokenizer.id_count) return (struct tq_text){tq_spellings, 0};
+  const uint32_t *first = &tq_first_byte[id];
+  return (struct tq_text){tq_spellings + first[0], first[1] - first[0]};
 }
 
 bool tq_is_special(uint32_t id) {
   for (size_t i = 0; i < tq_tokenizer.added_count; i++) {
-    if (tq_tokenizer.added[i].id == id) return tq_tokenizer.added[i].is_special;
+    if (tq_added_tokens[i].id == id) return tq_added_tokens[i].is_special;
   }
   return false;
 }

@@ -21,7 +21,7 @@ struct tq_generation {
   const uint64_t *end_ids;
   uint32_t end_id_count;
 
-  /* Hears of each token, an end id too, and returns whether to go on. */
+  /* Unless null, hears of each token, an end id too, and returns whether to go on. */
   bool (*on_token)(uint32_t id, void *user);
   /* Unless null, hears of the end of each kernel call: a place to poll a device. */
   void (*after_call)(uint32_t call);

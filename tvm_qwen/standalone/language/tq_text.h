@@ -56,14 +56,13 @@ struct tq_composition {
   uint32_t first, second, character;
 };
 
-/* Each table ascends. */
-struct tq_unicode {
-  const struct tq_run *runs;
-  const struct tq_decomposition *decompositions;
-  const struct tq_composition *compositions;
+/* Each table ascends. None holds a pointer, which a loader would have to write. */
+extern const struct tq_run tq_runs[];
+extern const struct tq_decomposition tq_decompositions[];
+extern const struct tq_composition tq_compositions[];
+extern const struct tq_unicode {
   size_t run_count, decomposition_count, composition_count;
-};
-extern const struct tq_unicode tq_unicode;
+} tq_unicode;
 
 const struct tq_run *tq_run_of(uint32_t character);
 

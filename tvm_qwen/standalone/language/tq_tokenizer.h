@@ -19,6 +19,10 @@ size_t tq_encode(struct tq_text text, uint32_t *ids, size_t capacity, uint32_t *
 size_t tq_encode_plain(struct tq_text text, uint32_t *ids, size_t capacity, uint32_t *work,
                        size_t words);
 
+/* As tq_encode, with the ids that the tokenizer puts around a prompt, such as BOS. */
+size_t tq_encode_prompt(struct tq_text text, uint32_t *ids, size_t capacity, uint32_t *work,
+                        size_t words);
+
 /* A token's bytes, which may be parts of characters: see tq_utf8_push. An unknown id has none. */
 struct tq_text tq_spelling(uint32_t id);
 
@@ -30,7 +34,7 @@ bool tq_is_special(uint32_t id);
 enum tq_pattern { TQ_PATTERN_GPT2, TQ_PATTERN_QWEN };
 
 struct tq_added_token {
-  struct tq_text text;
+  uint32_t start, size; /* of its text, in tq_added_texts */
   uint32_t id;
   bool is_special;
   bool is_reserved;   /* it is special or marks a turn, so a user's text cannot name it */
@@ -44,16 +48,18 @@ struct tq_merge {
 struct tq_tokenizer {
   bool normalizes, splits_digits, splits_special_tokens;
   enum tq_pattern pattern;
-  const struct tq_added_token *added; /* the longest first */
-  size_t added_count;
-  uint32_t id_count;
-  const uint32_t *byte_ids;       /* [256]: TQ_NO_TOKEN for a byte that is dropped */
-  const uint32_t *first_merge;    /* [id_count + 1]: where the merges with this left token start */
-  const struct tq_merge *merges;  /* by left token, then by right */
-  const uint32_t *first_byte;     /* [id_count + 1]: where its spelling starts */
-  const uint8_t *spellings;
+  uint32_t id_count, added_count;
+  uint32_t leading_count, trailing_count; /* of the ids that go around a prompt */
 };
 extern const struct tq_tokenizer tq_tokenizer;
+extern const struct tq_added_token tq_added_tokens[]; /* the longest first */
+extern const uint8_t tq_added_texts[];
+extern const uint32_t tq_ids_around[];
+extern const uint32_t tq_byte_ids[256];   /* TQ_NO_TOKEN for a byte that is dropped */
+extern const uint32_t tq_first_merge[];   /* [id_count + 1]: where a left token's merges start */
+extern const struct tq_merge tq_merges[]; /* by left token, then by right */
+extern const uint32_t tq_first_byte[];    /* [id_count + 1]: where its spelling starts */
+extern const uint8_t tq_spellings[];
 
 /* The size of the word that starts a text, which is valid UTF-8 and not empty. */
 size_t tq_word_size(struct tq_text text, enum tq_pattern pattern);
