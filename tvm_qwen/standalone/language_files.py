@@ -26,13 +26,13 @@ def generator_files(package: Package) -> dict[str, bytes]:
     model = LanguageModel.for_generating(package)
     entries = {entry.name: index for index, entry in enumerate(package.program.entries)}
     header = render("standalone", "language_model.h", model=model, entries=entries)
-    return _copies("generator.c", "tq_generator.h") | {"app/language_model.h": header.encode()}
+    return copies("generator.c", "tq_generator.h") | {"app/language_model.h": header.encode()}
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """Refuses a tokenizer that the C cannot reproduce."""
     tables = {"app/tokenizer_tables.c": tokenizer_tables(tokenizer)}
-    return _copies(*TOKENIZER_SOURCES, "tq_text.h", "tq_tokenizer.h") | tables
+    return copies(*TOKENIZER_SOURCES, "tq_text.h", "tq_tokenizer.h") | tables
 
 
 def conversation_files(
@@ -40,7 +40,12 @@ def conversation_files(
 ) -> dict[str, bytes]:
     """Refuses a chat template that the C cannot reproduce."""
     settings = {"app/settings.h": _settings(package, tokenizer, sampling, system, think)}
-    return _copies("chat.c", "tq_chat.h") | settings
+    return copies("chat.c", "tq_chat.h") | settings
+
+
+def text_bytes(model: LanguageModel) -> int:
+    """The room for a conversation's text."""
+    return min(max(_TEXT_BYTES_PER_TOKEN * model.max_length, _LEAST_TEXT_BYTES), _MOST_TEXT_BYTES)
 
 
 def sampling_fields(model: LanguageModel, sampling: Sampling) -> str:
@@ -52,7 +57,7 @@ def sampling_fields(model: LanguageModel, sampling: Sampling) -> str:
     )
 
 
-def _copies(*names: str) -> dict[str, bytes]:
+def copies(*names: str) -> dict[str, bytes]:
     return {f"app/{name}": (LANGUAGE / name).read_bytes() for name in names}
 
 
@@ -66,13 +71,10 @@ def _settings(
     opening = [] if system is None else [{"role": "system", "content": system}]
     template.check_writes_messages(opening)
     pieces = template_pieces(template, tokenizer, system, think)
-    text_bytes = min(
-        max(_TEXT_BYTES_PER_TOKEN * model.max_length, _LEAST_TEXT_BYTES), _MOST_TEXT_BYTES
-    )
     empty = render_prompt(template, tokenizer, [*opening, {"role": "user", "content": ""}], think)
     tokens = len(tokenizer.encode_marked(empty, "the chat template"))
     size = len(pieces.render([""]).encode(errors="surrogateescape"))
-    if tokens >= model.max_length or size >= text_bytes:
+    if tokens >= model.max_length or size >= text_bytes(model):
         raise InputError(
             "the system message and the chat template alone fill the context of "
             f"{model.max_length:,} tokens; shorten --system, or compile with a larger --max-length"
@@ -87,6 +89,6 @@ def _settings(
         max_new_tokens=min(sampling.max_new_tokens or 0, model.max_length),
         sampling_fields=sampling_fields(model, sampling),
         end_ids=sorted({*model.defaults["end_ids"], *([] if end is None else [end])}),
-        text_bytes=text_bytes,
+        text_bytes=text_bytes(model),
         has_uart=not package.board.platform.is_hosted,
     ).encode()
