@@ -2,6 +2,16 @@
 #include "tq_console.h"
 #include "tq_conversation.h"
 
+static const struct tq_text stops[] = {CHAT_STOPS{NULL, 0}};
+
+struct tq_answering tq_chat_settings = {
+    .sampling = CHAT_SAMPLING,
+    .max_new_tokens = CHAT_MAX_NEW_TOKENS,
+    .stops = stops,
+    .stop_count = sizeof stops / sizeof *stops - 1,
+};
+bool tq_chat_has_seed;
+
 static struct tq_chat chat;
 
 void tq_reset_conversation(void) { tq_chat_reset(&chat); }
@@ -19,16 +29,10 @@ static void poll(uint32_t call) {
 }
 
 enum tq_finish tq_answer(struct tq_text message, void (*on_character)(uint32_t character)) {
-  static const struct tq_text stops[] = {CHAT_STOPS{NULL, 0}};
-  const struct tq_answering how = {
-      .sampling = CHAT_SAMPLING,
-      .seed = CHAT_SEED,
-      .max_new_tokens = CHAT_MAX_NEW_TOKENS,
-      .stops = stops,
-      .stop_count = sizeof stops / sizeof *stops - 1,
-      .on_text = pass_on,
-      .after_call = poll,
-      .user = &on_character,
-  };
+  struct tq_answering how = tq_chat_settings;
+  if (!tq_chat_has_seed) how.seed = CHAT_SEED;
+  how.on_text = pass_on;
+  how.after_call = poll;
+  how.user = &on_character;
   return tq_chat_answer(&chat, tq_program_generator(), message, &how);
 }
