@@ -89,7 +89,7 @@ def tune(
     goal = on_machine(OBJECTIVES[objective], board, boot)
     check_boot_flags(boot)
     launcher = launcher_for(board, boot)
-    source = launcher.cycle_source(target.mtune, target.vlen) if goal == CYCLES else None
+    source = launcher.cycle_source(boot, target.mtune, target.vlen) if goal == CYCLES else None
     for place in (path, *([Path(report) / REPORT] if report else [])):
         check_writable(place)
     if report and os.path.realpath(path) == os.path.realpath(Path(report) / REPORT):
@@ -137,7 +137,7 @@ def _check(options: CompileOptions, tuner: str, objective: str, **counts: int | 
     if objective not in OBJECTIVES:
         raise InputError(f"--objective {objective}: choose from {', '.join(OBJECTIVES)}")
     board = options.resolve_target().board.spec
-    if OBJECTIVES[objective].is_count and board.platform.is_hosted:
+    if OBJECTIVES[objective].is_count and not board.is_riscv:
         raise InputError(
             f"--objective {objective} needs QEMU or a bare-metal core, not --target {board.name}"
         )

@@ -5,7 +5,7 @@ import re
 import shlex
 import textwrap
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from tvm_qwen.package.qemu import (
     cpu_switches,
     machine_arguments,
     memory_clash,
+    user_mode_arguments,
 )
 from tvm_qwen.package.staging import check_vacant, staged
 from tvm_qwen.system.errors import InputError
@@ -152,17 +153,18 @@ def _render(package: Package, code: list[str], count_instructions: bool) -> dict
 
 def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, object] | None:
     """What `make run` needs to know, for whichever QEMU it finds. It calls QEMU 7.2 702."""
-    qemu = metadata.board.qemu
-    if qemu is None or metadata.board.platform.make_run:
+    board, features = metadata.board, metadata.cpu_features
+
+    def cpus(arguments: Callable[[Iterable[str]], list[str]]) -> list[tuple[str, int]]:
+        """Each distinct CPU, with the oldest version that takes it."""
+        switches = {_number(v): cpu_switches(features, metadata.vlen, v) for v in SWITCH_VERSIONS}
+        return list({shlex.join(arguments(each)): v for v, each in switches.items()}.items())
+
+    if board.platform.is_hosted and board.is_riscv:
+        return {"user_mode": True, "cpus": cpus(partial(user_mode_arguments, features))}
+    if board.qemu is None or board.platform.is_hosted:
         return None
     ram = (WEIGHTS, "share=off,reserve=off")
-    # Each distinct CPU, with the oldest version that takes it.
-    cpus = {
-        shlex.join(
-            cpu_arguments(qemu, cpu_switches(metadata.cpu_features, metadata.vlen, version))
-        ): _number(version)
-        for version in SWITCH_VERSIONS
-    }
     clashes = [(_number(p.since), memory_clash(metadata, p)) for p in PLACEMENTS]
     return {
         "arguments": _wrapped(
@@ -170,7 +172,8 @@ def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, obje
                 metadata, f"build/{IMAGE}", *ram, count_instructions=count_instructions
             )
         ),
-        "cpus": list(cpus.items()),
+        "user_mode": False,
+        "cpus": cpus(partial(cpu_arguments, board.qemu)),
         "clashes": clashes if any(clash for _, clash in clashes) else [],
     }
 

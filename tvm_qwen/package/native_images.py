@@ -1,7 +1,7 @@
-"""Remembers the host images that this user compiled.
+"""Remembers the programs that this user compiled.
 
-A package for the host board holds a native program, which no emulator confines. It is run only if
-it was built here, so that a package from a stranger cannot choose what this machine executes.
+A package for the host board or for Linux holds a program, which not even QEMU's user mode confines.
+It is run only if it was built here, so that a stranger cannot choose what this machine executes.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ def remember(image: Path) -> None:
         mark.touch()
     except OSError as error:
         raise TvmQwenError(
-            f"--target host needs to write to {mark.parent}: {error.strerror}; "
+            f"this --target needs to write to {mark.parent}: {error.strerror}; "
             "set XDG_CACHE_HOME to a folder that you can write"
         ) from None
 

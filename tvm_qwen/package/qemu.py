@@ -1,7 +1,7 @@
 """The QEMU options that boot a package, which supplies only names and numbers for them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tvm_qwen.package.metadata import Metadata
 from tvm_qwen.system.errors import InputError
@@ -130,6 +130,12 @@ def cpu_switches(
     if vlen and not () < version < _ONES_SINCE:
         switches |= dict.fromkeys(_ONES_IN_UNDEFINED_ELEMENTS, "v")
     return switches
+
+
+def user_mode_arguments(features: Sequence[str], switches: Iterable[str]) -> list[str]:
+    """Those of qemu-riscv64. The program stands in for a matrix unit only where it is told to."""
+    has_matrix_unit = not {*MATRIX_FEATURES}.isdisjoint(features)
+    return ["-cpu", ",".join(["rv64", *switches]), *["-E", "TQ_EMULATE_MATRIX=1"] * has_matrix_unit]
 
 
 def cpu_arguments(qemu: Qemu, switches: Iterable[str]) -> list[str]:

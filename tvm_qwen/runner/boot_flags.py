@@ -25,7 +25,8 @@ class MachineFlags(TypedDict, total=False):
     """The keyword arguments of every function that boots a package."""
 
     qemu: Annotated[
-        str | os.PathLike[str] | None, _booting("default: qemu-system-riscv64 on the PATH", "PATH")
+        str | os.PathLike[str] | None,
+        _booting("default: qemu-system-riscv64, or qemu-riscv64 for Linux", "PATH"),
     ]
     machine: Annotated[
         str | None, _booting("a program whose input and output are the UART", '"COMMAND {elf}"')

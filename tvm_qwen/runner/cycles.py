@@ -12,7 +12,7 @@ from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.cores import CORES
 from tvm_qwen.timing.llvm import Llvm, find_llvm_mca
-from tvm_qwen.timing.model import CycleModel
+from tvm_qwen.timing.model import CycleModel, SpanCounter
 
 _READER = "crt_runtime/include/tq_cycles.h"
 
@@ -58,10 +58,18 @@ def model_source(core: str | None, vlen: int | None) -> CycleSource:
 
 def modelled(package: Package, extensions: Iterable[str], output: IO[bytes]) -> CycleSource:
     """For a QEMU whose plugin writes to `output`."""
-    source, now = model_source(package.mtune, package.vlen), 0
-    core = str(package.mtune)
+    source, core = model_source(package.mtune, package.vlen), str(package.mtune)
     costs = (*package.board.instructions, *CORES[core].assumed)
-    model = CycleModel(output, Llvm(core, extensions), costs)
+    return _by_spans(source, CycleModel(output, Llvm(core, extensions), costs))
+
+
+def traced_instructions(output: IO[bytes]) -> CycleSource:
+    """QEMU's user mode has no count of instructions, so the plugin's stands in for the clock."""
+    return _by_spans(CycleSource("trace", "", flags=CallFlag.LEAD_ALONE), SpanCounter(output))
+
+
+def _by_spans(source: CycleSource, model: SpanCounter) -> CycleSource:
+    now = 0
 
     def cycles_of(readings: Array) -> Array:
         nonlocal now

@@ -126,10 +126,15 @@ class Guest:
         return self._machine.cycle_source if self.counts_cycles else None
 
     @property
+    def _count_source(self) -> CycleSource | None:
+        """Of a guest whose counts are known only call by call."""
+        return self._machine.instruction_source if self.counts_instructions else self.cycle_source
+
+    @property
     def counting_flags(self) -> int:
-        """Those of a request that choose the guest's clock. Cycles are known only call by call."""
-        if self.cycle_source:
-            return self.cycle_source.flags | CallFlag.PROFILE
+        """Those of a request that choose the guest's clock."""
+        if self._count_source:
+            return self._count_source.flags | CallFlag.PROFILE
         if not self.counts_instructions:
             return 0
         return CallFlag.COUNT_INSTRUCTIONS | CallFlag.LEAD_ALONE * counts_by_hart(
@@ -200,14 +205,14 @@ class Guest:
             raise ProtocolError(f"a trace cannot have {words} words")
         ticks = np.empty((words // width, width), np.uint64)
         self.link.read(monitor.address + MONITOR.size, _bytes_of(ticks))
-        if self.cycle_source:
-            ticks = self.cycle_source.cycles_of(ticks)
+        if self._count_source:
+            ticks = self._count_source.cycles_of(ticks)
         rows = (ticks / self._clock_hz).tolist()
         return [CallTiming(start, end, tuple(busy)) for start, end, *busy in rows]
 
     def result_of(self, seconds: float, timings: Sequence[CallTiming]) -> CallResult:
         """Of an entry that took `seconds` by the guest's clock."""
-        if self.counts_cycles:
+        if self._count_source:
             seconds = sum(timing.end - timing.start for timing in timings)
         count = round(seconds * _COUNTS_PER_SECOND)
         return CallResult(

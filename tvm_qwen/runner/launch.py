@@ -1,4 +1,4 @@
-"""Starts the machine for a package: QEMU, the host board's image, or one of the user's."""
+"""Starts the machine for a package: QEMU, a process of this machine, or one of the user's."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -23,14 +24,23 @@ from tvm_qwen.package.qemu import (
     machine_arguments,
     memory_clash,
     qemu_of,
+    user_mode_arguments,
 )
 from tvm_qwen.runner.boot_flags import DEFAULT_BAUD, BootFlags, command_for, uses_own_machine
-from tvm_qwen.runner.cycles import COUNTER, CycleSource, check_can_count, model_source, modelled
+from tvm_qwen.runner.cycles import (
+    COUNTER,
+    CycleSource,
+    check_can_count,
+    model_source,
+    modelled,
+    traced_instructions,
+)
 from tvm_qwen.runner.machine import Machine, ProcessMachine, SerialPort
 from tvm_qwen.runner.memory import FileMemory, QtestMemory
 from tvm_qwen.runner.qemu import (
     channel_arguments,
     find_qemu,
+    find_user_mode,
     naming_arguments,
     qemu_version,
     qemu_version_text,
@@ -72,7 +82,7 @@ class Launcher:
     # Whether it can hold the guest for a debugger.
     debugs: bool = False
     # Where its cycles would come from, for a core and a vector length.
-    cycle_source: Callable[[str | None, int | None], CycleSource] = lambda core, vlen: COUNTER
+    cycle_source: Callable[[BootFlags, str | None, int | None], CycleSource] = lambda *_: COUNTER
 
 
 def launcher_for(board: BoardSpec, boot: BootFlags) -> Launcher:
@@ -99,8 +109,8 @@ def start_machine(
         )
     board = package.board
     if launch["gdb"] is not None and not launcher.debugs:
-        raise InputError(f"--gdb needs QEMU, not the {board.name} board")
-    if (launch["count_instructions"] or launch["count_cycles"]) and board.platform.is_hosted:
+        raise InputError(f"--gdb needs QEMU's emulation of a board, not the {board.name} board")
+    if (launch["count_instructions"] or launch["count_cycles"]) and not board.is_riscv:
         raise InputError(f"counting needs QEMU or a bare-metal core, not the {board.name} board")
     if launch["count_cycles"]:
         check_can_count(package, "cycles")
@@ -160,10 +170,9 @@ def _start_qemu(cleanup: contextlib.ExitStack, package: Package, launch: Launch)
     qemu, timeout = find_qemu(launch.get("qemu")), launch.get("timeout")
     gdb, count = launch["gdb"], launch["count_instructions"]
     folder, names = package.path.absolute(), qemu_of(package.board)
-    version = qemu_version(qemu, min(timeout or _VERSION_SECONDS, _VERSION_SECONDS))
+    version, features = _version_of(qemu, launch), _features_of(package)
     if clash := memory_clash(package.metadata, placement_in(version)):
         raise InputError(f"{package.path}: QEMU {'.'.join(map(str, version)) or qemu} {clash}")
-    features = (*package.metadata.cpu_features, *extensions_in((folder / IMAGE).read_bytes()))
     switches = cpu_switches(features, package.vlen, version)
 
     serial, their_serial = map(cleanup.enter_context, socket.socketpair())
@@ -202,25 +211,38 @@ def _start_qemu(cleanup: contextlib.ExitStack, package: Package, launch: Launch)
     their_serial.close()
     their_memory.close()
 
-    def diagnose(ending: str, printed: str) -> str | None:
-        if plugin and "plugin" in printed:
-            return (
-                f"{qemu} cannot load the plugin that models cycles ({one_line(printed)}); "
-                "give --qemu one that was built with plugins, as Debian's is"
-            )
-        refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", printed)
-        if not (extension := refused and switches.get(refused[1])):
-            return None
-        return (
-            f"{package.path} was built for the extension {extension}{_origin(package)}, which the "
-            f"CPU of {package.board.name} lacks in this QEMU; compile it without that, or use "
-            "another board or a newer QEMU"
-        )
-
+    diagnose = partial(_qemu_diagnosis, package, qemu, switches)
     line = serial.fileno(), serial.fileno()
     machine = ProcessMachine("QEMU", line, command, process, log, QtestMemory(memory), diagnose)
     machine.cycle_source = cycle_source
     return machine
+
+
+def _version_of(qemu: str, launch: Launch) -> tuple[int, ...]:
+    return qemu_version(qemu, min(launch.get("timeout") or _VERSION_SECONDS, _VERSION_SECONDS))
+
+
+def _features_of(package: Package) -> tuple[str, ...]:
+    image = (package.path.absolute() / IMAGE).read_bytes()
+    return (*package.metadata.cpu_features, *extensions_in(image))
+
+
+def _qemu_diagnosis(
+    package: Package, qemu: str, switches: dict[str, str], ending: str, printed: str
+) -> str | None:
+    if re.search(r"load plugin|option 'plugin'|-plugin\b", printed):
+        return (
+            f"{qemu} cannot load the plugin that models cycles ({one_line(printed)}); "
+            "give --qemu one that was built with plugins, as Debian's is"
+        )
+    refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", printed)
+    if not (extension := refused and switches.get(refused[1])):
+        return None
+    return (
+        f"{package.path} was built for the extension {extension}{_origin(package)}, which the "
+        f"CPU of {package.board.name} lacks in this QEMU; compile it without that, or use "
+        "another board or a newer QEMU"
+    )
 
 
 def _check_image_is_ours(package: Package) -> None:
@@ -228,30 +250,64 @@ def _check_image_is_ours(package: Package) -> None:
     if not (is_confined or native_images.was_built_here(package.path.absolute() / IMAGE)):
         raise InputError(
             f"{package.path / IMAGE} is a native program that was not compiled by this user on "
-            "this machine, so it will not be run; compile the model again with --target host"
+            "this machine, so it will not be run; compile the model again here"
         )
 
 
-def _start_native(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
+def _start_process(
+    cleanup: contextlib.ExitStack,
+    package: Package,
+    name: str,
+    diagnose: Callable[[str, str], str | None],
+    emulator: Sequence[str] = (),
+    inherited: Sequence[int] = (),
+) -> ProcessMachine:
+    """Runs a hosted image over a copy of its RAM, which the runner shares."""
     _check_image_is_ours(package)
     folder = package.path.absolute()
     serial, theirs = map(cleanup.enter_context, socket.socketpair())
     ram, log = _copy_of_ram(cleanup, folder), _nameless_file(cleanup)
-    command = [str(folder / IMAGE), "shared", f"/dev/fd/{ram}"]
+    command = [*emulator, str(folder / IMAGE), "shared", f"/dev/fd/{ram}"]
     process = cleanup.enter_context(
-        supervised(command, pass_fds=[ram], stdin=theirs, stdout=theirs, stderr=log)
+        supervised(command, pass_fds=[ram, *inherited], stdin=theirs, stdout=theirs, stderr=log)
     )
     theirs.close()
-    memory = FileMemory(ram, package.memory_map.ram.address)
+    memory, line = (
+        FileMemory(ram, package.memory_map.ram.address),
+        (serial.fileno(), serial.fileno()),
+    )
+    return ProcessMachine(name, line, command, process, log, memory, diagnose)
 
+
+def _start_native(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
     def diagnose(ending: str, printed: str) -> str | None:
-        if not (package.options.get("mcpu") and process.returncode == -signal.SIGILL):
+        if not (package.options.get("mcpu") and machine.process.returncode == -signal.SIGILL):
             return None
         origin = _origin(package)
         return f"{ending}: it was built for a CPU{origin} with instructions that this one lacks"
 
-    line = serial.fileno(), serial.fileno()
-    return ProcessMachine("the host image", line, command, process, log, memory, diagnose)
+    machine = _start_process(cleanup, package, f"the {package.board.isa} image", diagnose)
+    return machine
+
+
+def _start_linux(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
+    if (qemu := find_user_mode(launch.get("qemu"))) is None:
+        return _start_native(cleanup, package, launch)
+    version, features = _version_of(qemu, launch), _features_of(package)
+    switches, blocks = cpu_switches(features, package.vlen, version), _nameless_file(cleanup)
+    emulator = [qemu, *user_mode_arguments(features, switches)]
+    cycle_source = modelled(package, features, blocks) if launch["count_cycles"] else COUNTER
+    if launch["count_cycles"] or launch["count_instructions"]:
+        emulator += plugin_arguments(version, Path(f"/dev/fd/{blocks.fileno()}"))
+    diagnose = partial(_qemu_diagnosis, package, qemu, switches)
+    machine = _start_process(cleanup, package, "QEMU", diagnose, emulator, [blocks.fileno()])
+    machine.cycle_source, machine.instruction_source = cycle_source, traced_instructions(blocks)
+    return machine
+
+
+def _linux_tools(boot: BootFlags) -> dict[str, str]:
+    qemu = find_user_mode(boot.get("qemu"))
+    return {"qemu": f"{qemu_version_text(qemu)} in user mode"} if qemu else {"machine": "Linux"}
 
 
 def _start_rtl(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
@@ -287,10 +343,18 @@ LAUNCHERS = {
         tools=lambda boot: {"qemu": qemu_version_text(boot.get("qemu"))},
         prepare=lambda boot, progress: find_qemu(boot.get("qemu")),
         debugs=True,
-        cycle_source=model_source,
+        cycle_source=lambda boot, *cpu: model_source(*cpu),
     ),
     "rtl": Launcher(_start_rtl, _rtl_tools, prepare=lambda boot, progress: simulator(progress)),
     "native": Launcher(_start_native),
+    "linux": Launcher(
+        _start_linux,
+        _linux_tools,
+        prepare=lambda boot, progress: find_user_mode(boot.get("qemu")),
+        cycle_source=lambda boot, *cpu: (
+            model_source(*cpu) if find_user_mode(boot.get("qemu")) else COUNTER
+        ),
+    ),
     "machine": Launcher(_start_command, tools=lambda boot: {"machine": str(boot["machine"])}),
     "serial": Launcher(_open_port, tools=lambda boot: {"serial": str(boot["serial"])}),
 }

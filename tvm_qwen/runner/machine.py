@@ -41,6 +41,8 @@ class Machine(abc.ABC):
     # The same without disturbing the guest, where caches make that differ. It may be out of date.
     memory_behind_caches: GuestMemory | None = None
     cycle_source: CycleSource = COUNTER
+    # Where instructions too are known only call by call.
+    instruction_source: CycleSource | None = None
     # What a byte takes on the line, where that is known.
     seconds_per_byte = 0.0
     # How long the guest has for its first answer, unless the user says.

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from tvm_qwen.runner.faults import GuestError
@@ -12,22 +14,35 @@ from tvm_qwen.system.errors import InputError, TvmQwenError, os_errors
 from tvm_qwen.system.process import run_to_end
 
 PROGRAM = "qemu-system-riscv64"
+USER_MODE = "qemu-riscv64"
+_DEBIAN_PACKAGES = {
+    PROGRAM: "`sudo apt install qemu-system-riscv`, or `qemu-system-misc` on older releases",
+    USER_MODE: "`sudo apt install qemu-user`",
+}
 
 # QEMU 11.2 always names its threads, and rejects the option. Its early builds say 11.1.50.
 _FIRST_QEMU_WITHOUT_DEBUG_THREADS = (11, 1, 50)
 
 
-def find_qemu(qemu: str | os.PathLike[str] | None = None) -> str:
+def find_qemu(qemu: str | os.PathLike[str] | None = None, usual: str = PROGRAM) -> str:
     """The program that --qemu names, or else the one on the PATH."""
-    if found := shutil.which(os.fspath(qemu or PROGRAM)):
+    if found := shutil.which(os.fspath(qemu or usual)):
         return found
     if qemu:
         raise InputError(f"--qemu {qemu}: there is no such program")
     raise TvmQwenError(
-        f"{PROGRAM} was not found; install it (on Debian and Ubuntu, "
-        "`sudo apt install qemu-system-riscv`, or `qemu-system-misc` on older releases), "
+        f"{usual} was not found; install it (on Debian and Ubuntu, {_DEBIAN_PACKAGES[usual]}), "
         "or give its path with --qemu"
     )
+
+
+def find_user_mode(qemu: str | os.PathLike[str] | None = None) -> str | None:
+    """What runs a RISC-V Linux program. None if this machine can, and --qemu names nothing."""
+    if not qemu and (sys.platform, platform.machine()) == ("linux", "riscv64"):
+        return None
+    if qemu and "-system-" in Path(qemu).name:
+        raise InputError(f"--qemu {qemu} emulates a whole board; for Linux, give {USER_MODE}")
+    return find_qemu(qemu, USER_MODE)
 
 
 def qemu_version(program: str, timeout: float | None = None) -> tuple[int, ...]:

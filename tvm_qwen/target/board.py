@@ -255,8 +255,8 @@ class Board:
         starts_as_ours = "start.S" not in own or _STARTS_AS_OURS.search(own["start.S"].read_bytes())
         parts = [name for name in self.platform.sources if name != "stack_check" or starts_as_ours]
         parts += ["emulator"] * self.is_emulator + ["uart16550"] * bool(self.spec.uart)
-        folders = [resources.folder("board") / name for name in parts]
-        common = [path for folder in folders for path in _sources(folder)]
+        named = [resources.folder("board") / name for name in parts]
+        common = [path for each in named for path in (_sources(each) if each.is_dir() else [each])]
         return {path.name: path for path in common} | own
 
     def own_files(self) -> dict[str, Path]:

@@ -67,7 +67,8 @@ def compile_flags(dialect: Dialect, board: BoardSpec, cpu: Cpu) -> list[str]:
 
 
 def _emulation_flags(board: BoardSpec, cpu: Cpu) -> list[str]:
-    if not (board.qemu and cpu.vlen) or {*MATRIX_FEATURES}.isdisjoint(cpu.features):
+    may_meet_qemu = board.qemu or board.platform.is_hosted
+    if not (may_meet_qemu and cpu.vlen) or {*MATRIX_FEATURES}.isdisjoint(cpu.features):
         return []
     return [f"-DTQ_EMULATES_{name.upper()}={name in cpu.features:d}" for name in MATRIX_FEATURES]
 
@@ -140,4 +141,7 @@ def link_flags(dialect: Dialect, board: BoardSpec, cpu: Cpu) -> list[str]:
     if dialect == "gcc" and board.is_riscv:
         # GCC finds libgcc by the exact name of a stock architecture.
         flags.append("-march=rv64imafdc" if "c" in cpu.features else "-march=rv64imafd")
+    if dialect == "zig" and board.is_riscv and board.platform.is_hosted:
+        # zig builds libc for the last CPU named, and libc runs before the check of the cores.
+        flags.append("-mcpu=generic_rv64+m+a+f+d" + "+c" * ("c" in cpu.features))
     return [*flags, *board.platform.link_flags.of(dialect)]

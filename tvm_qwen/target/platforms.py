@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Isa = Literal["riscv64", "host"]
-# From reset in machine mode, or as a supervisor-mode payload of firmware.
-Boot = Literal["reset", "sbi"]
+# From reset in machine mode, as a supervisor-mode payload of firmware, or as a Linux process.
+Boot = Literal["reset", "sbi", "linux"]
 Dialect = Literal["zig", "clang", "gcc"]
 
 
@@ -31,7 +31,7 @@ class Platform:
     # For compiling and linking alike, and what follows the objects when linking.
     flags: Words
     link_flags: Words
-    # The folders of board/ that every board on it is built with. A later one's file wins.
+    # The folders and files of board/ that every board on it is built with. A later one's file wins.
     sources: tuple[str, ...] = ()
     # A row of runner.launch.LAUNCHERS.
     launcher: str
@@ -68,14 +68,29 @@ HOST = Platform(
     is_hosted=True,
     flags=Words(every="-pthread"),
     link_flags=Words(every="-lm"),
+    sources=("posix",),
     launcher="native",
     make_cc="cc",
     make_run="build/model.elf private weights.bin",
+)
+LINUX = Platform(
+    is_hosted=True,
+    flags=Words(
+        every="-pthread -DBOARD_LINUX=1",
+        zig="-target riscv64-linux-musl",
+        clang="--target=riscv64-linux-gnu",
+    ),
+    link_flags=Words(every="-static -lm", clang="-fuse-ld=lld"),
+    sources=(*HOST.sources, "riscv64_linux", "riscv64/riscv64.h", "riscv64/tq_emulate.c"),
+    launcher="linux",
+    make_cc="riscv64-linux-gnu-gcc",
+    make_run=f"$(EMULATOR) {HOST.make_run}",
 )
 
 # By the `isa` and `boot` of board.toml.
 PLATFORMS: Mapping[tuple[Isa, Boot], Platform] = {
     ("riscv64", "reset"): BARE_METAL,
     ("riscv64", "sbi"): SBI,
+    ("riscv64", "linux"): LINUX,
     ("host", "reset"): HOST,
 }

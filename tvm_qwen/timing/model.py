@@ -29,19 +29,16 @@ class _Stretch(NamedTuple):
     edges: Sequence[int]
 
 
-class CycleModel:
-    """Follows the plugin's `output` as it grows."""
+class SpanCounter:
+    """Follows the plugin's `output` as it grows. Here every instruction costs 1."""
 
-    def __init__(self, output: IO[bytes], llvm: Llvm, costs: Sequence[InstructionCost]) -> None:
-        self._output, self._llvm, self._costs = output, llvm, costs
-        self._offset = 0
-        self._texts: dict[int, str] = {}
-        self._blocks: dict[int, _Block] = {}
+    def __init__(self, output: IO[bytes]) -> None:
+        self._output, self._offset = output, 0
         self._block_of: dict[int, int] = {}
-        self._cycles, self._samples = Counter[int](), Counter[int]()
+        self._lengths: dict[int, int] = {}
 
     def new_spans(self) -> list[int]:
-        """The cycles of each span that has ended since the last call. The guest must be waiting."""
+        """The cost of each span that has ended since the last call. The guest must be waiting."""
         records = defaultdict(list)
         self._output.seek(self._offset)
         for kind, *numbers in map(bytes.split, self._output.readlines()):
@@ -54,6 +51,26 @@ class CycleModel:
             round(sum(n * self._mean(edge) for edge, n in zip(span[::2], span[1::2], strict=True)))
             for span in records[b"span"]
         ]
+
+    def _mean(self, edge: int) -> float:
+        return self._lengths[self._block_of[edge]]
+
+    def _learn_blocks(self, blocks: dict[int, list[int]]) -> None:
+        self._lengths |= {block: len(words) for block, words in blocks.items()}
+
+    def _learn_edges(self, stretches: Sequence[_Stretch]) -> None:
+        """A count does not depend on what ran before."""
+
+
+class CycleModel(SpanCounter):
+    """Here an instruction costs what it adds to the time of a core's pipeline."""
+
+    def __init__(self, output: IO[bytes], llvm: Llvm, costs: Sequence[InstructionCost]) -> None:
+        super().__init__(output)
+        self._llvm, self._costs = llvm, costs
+        self._texts: dict[int, str] = {}
+        self._blocks: dict[int, _Block] = {}
+        self._cycles, self._samples = Counter[int](), Counter[int]()
 
     def _mean(self, edge: int) -> float:
         given = self._blocks[self._block_of[edge]].given_cycles

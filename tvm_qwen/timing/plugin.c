@@ -27,7 +27,9 @@ void *qemu_plugin_insn_haddr(const void *insn);
 
 int qemu_plugin_version = API_VERSION;
 
-enum { MARK_START = 0x00102013, MARK_STOP = 0x00202013, MRET = 0x30200073, SRET = 0x10200073 };
+enum { MARK_START = 0x00102013, MARK_STOP = 0x00202013, MARK_TRAP = 0x00302013 };
+/* The last is the `li a7, 139` with which a signal's handler returns. */
+enum { MRET = 0x30200073, SRET = 0x10200073, SIGRETURN = 0x08b00893 };
 /* In instructions: enough to fill a large reorder buffer, and to follow a loop's steady state. */
 enum { WARM = 300, AFTER = 300, HISTORY = 512, NOBODY = -1 };
 
@@ -167,8 +169,8 @@ static void on_translation(uint64_t id, void *tb) {
     if (*word == MARK_START) qemu_plugin_register_vcpu_insn_exec_cb(insn, on_start, 0, NULL);
     if (*word == MARK_STOP) qemu_plugin_register_vcpu_insn_exec_cb(insn, on_stop, 0, NULL);
     if (is_vset(*word)) block->last_vset = *word;
-    block->enters_trap = swaps_scratch(block->words[0]);
-    block->leaves_trap = *word == MRET || *word == SRET;
+    block->enters_trap |= swaps_scratch(block->words[0]) || *word == MARK_TRAP;
+    block->leaves_trap |= *word == MRET || *word == SRET || *word == SIGRETURN;
   }
   qemu_plugin_register_vcpu_tb_exec_cb(tb, on_block, 0, block);
 }
