@@ -6,8 +6,6 @@
 #include "tq_ram.h"
 #include "tq_runtime.h"
 
-struct tq_memory tq_arenas;
-
 /* The head of the weights region, as codegen/bundle.py writes it. */
 struct bundle_header {
   char magic[8];

@@ -18,7 +18,6 @@ static struct {
   void *closure;
   int64_t first_ticket;
   uint64_t (*clock)(void);
-  void (*setup)(void), (*teardown)(void);
 } launch;
 
 static _Atomic int64_t issued, claimed, finished;
@@ -28,8 +27,6 @@ static _Atomic uint64_t harts_ready;
  * goes on while the lead is still clearing .bss. The lead's own bit is clear while it is gathering.
  * Not zero, so that it lies in .data. */
 static _Atomic uint32_t let_go = UINT32_MAX;
-
-bool tq_lead_works_alone;
 
 static uint64_t busy_time[TQ_MAX_HARTS]; /* in tasks */
 static uint64_t lead_idle_time;
@@ -51,27 +48,13 @@ static void run_tasks(uint32_t hart) {
   int64_t index = claim(), count = 0;
   if (index < 0) return;
   uint64_t start = now();
-  bool has_tile = hart != LEAD && launch.setup;
-  if (has_tile) launch.setup();
   for (; index >= 0; index = claim(), count++) launch.task(index, launch.closure);
-  if (has_tile) launch.teardown();
   if (launch.clock) busy_time[hart] += now() - start;
   if ((finished += count) == issued && hart != LEAD) tq_board_ring(LEAD);
 }
 
-void tq_enter_tile(void (*setup)(void), void (*teardown)(void)) {
-  launch.setup = setup;
-  launch.teardown = teardown;
-  setup();
-}
-
-void tq_leave_tile(void) {
-  launch.setup = 0;
-  launch.teardown();
-}
-
 void TVMBackendParallelLaunch(tq_task task, void *closure, int64_t task_count) {
-  if (tq_config.harts == 1 || task_count <= 1 || tq_lead_works_alone) {
+  if (tq_program.threads <= 1 || task_count <= 1) {
     for (int64_t index = 0; index < task_count; index++) task(index, closure);
     return;
   }
@@ -98,6 +81,7 @@ void tq_gather_harts(void) {
     tq_board_sleep(LEAD);
   }
   let_go = UINT32_MAX;
+  tq_work_alone(false);
 }
 
 _Noreturn void tq_work(uint32_t hart) {
@@ -111,6 +95,8 @@ _Noreturn void tq_work(uint32_t hart) {
     run_tasks(hart);
   }
 }
+
+void tq_work_alone(bool is_alone) { tq_program.threads = is_alone ? 1 : (uint32_t)tq_config.harts; }
 
 void tq_time_harts(uint64_t (*clock)(void)) { launch.clock = clock; }
 

@@ -32,8 +32,9 @@ static double weight_at(const struct tq_columns* matrix, int32_t shift, int64_t 
   return (double)integer * tq_power_of_two(matrix->balance[k * matrix->balance_stride] - shift);
 }
 
-float tq_sum_again(float sum, int32_t row_shift, int32_t column_shift, int64_t column,
-                   const float* row, int64_t depth, const struct tq_columns* columns) {
+float tq_sum_again(struct tq_scope *scope, float sum, int32_t row_shift, int32_t column_shift,
+                   int64_t column, const float *row, int64_t depth,
+                   const struct tq_columns *columns) {
   double total = 0, size = 0, trusted = tq_power_of_two(TQ_TRUSTED_BITS - row_shift - column_shift);
   for (int64_t k = 0; k < depth; k++) {
     if (!tq_magnitude(row[k])) continue;
@@ -42,5 +43,5 @@ float tq_sum_again(float sum, int32_t row_shift, int32_t column_shift, int64_t c
     size += __builtin_fabs(term);
     if (size >= trusted) return sum;
   }
-  return tq_check_finite((float)total);
+  return tq_check_finite(scope, (float)total);
 }

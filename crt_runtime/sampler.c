@@ -12,8 +12,6 @@
 
 #include "tq_vector.h"
 
-#define MAX_GROUPS 4096
-#define BUCKETS 2048
 #define OCTAVES 40  /* the best token weighs 2^OCTAVES, and one that weighs under 1 is dropped */
 #define FRACTION 24 /* bits after the point, in a number of octaves */
 #define LOG2_E 1.4426950408889634
@@ -25,6 +23,7 @@ struct row {
   uint32_t groups;
   const float *peaks; /* of each group */
   int32_t top;        /* the highest key */
+  uint64_t *buckets;
 };
 
 /* Turns a logit into octaves: the base-2 logarithm of its weight, plus a constant. */
@@ -105,11 +104,12 @@ static inline uint32_t next_group(const struct row *row, uint32_t group, int32_t
 }
 #endif
 
-static struct row survey(const float *logits, uint32_t count) {
-  static float peaks[MAX_GROUPS];
-  uint32_t group_size = (count + MAX_GROUPS * LANES - 1) / (MAX_GROUPS * LANES) * LANES;
+static struct row survey(struct tq_sampler *sampler, const float *logits, uint32_t count) {
+  float *peaks = sampler->peaks;
+  uint32_t group_size =
+      (count + TQ_SAMPLER_GROUPS * LANES - 1) / (TQ_SAMPLER_GROUPS * LANES) * LANES;
   uint32_t groups = (count + group_size - 1) / group_size;
-  struct row row = {logits, count, group_size, groups, peaks, INT32_MIN};
+  struct row row = {logits, count, group_size, groups, peaks, INT32_MIN, sampler->buckets};
   for (uint32_t group = 0; group < groups; group++) {
     int32_t peak = highest_key(logits + group * group_size, logits + group_end(&row, group));
     peaks[group] = value_of(peak);
@@ -167,13 +167,13 @@ static inline uint64_t weight_of(struct scale scale, int32_t key) {
  * Without a scale each weighs 1. If there is too little, all are kept. */
 static inline __attribute__((always_inline)) struct cut find_cut(
     const struct row *row, int32_t low, const struct scale *scale, uint64_t least, double share) {
-  static uint64_t buckets[BUCKETS];
+  uint64_t *restrict buckets = row->buckets;
   int32_t high = row->top;
   uint64_t above = 0; /* the weight of the keys over `high` */
   for (bool first = true;; first = false) {
     uint32_t span = (uint32_t)high - (uint32_t)low;
     int shift = 0;
-    while (span >> shift >= BUCKETS) shift++;
+    while (span >> shift >= TQ_SAMPLER_BUCKETS) shift++;
     uint32_t last = span >> shift;
     for (uint32_t bucket = 0; bucket <= last; bucket++) buckets[bucket] = 0;
     FOR_EACH_TOKEN(row, low, id, key) {
@@ -207,16 +207,17 @@ static uint32_t best_token(const struct row *row) {
   __builtin_unreachable();
 }
 
-uint32_t tq_sample(const float *logits, uint32_t count, const struct tq_sampling *sampling,
-                   uint64_t random) {
-  const struct row row = survey(logits, count);
+uint32_t tq_sample(struct tq_sampler *sampler, const float *logits, uint32_t count,
+                   const struct tq_sampling *sampling, uint64_t random) {
+  const struct row row = survey(sampler, logits, count);
   if (sampling->temperature == 0) return best_token(&row);
 
   int32_t low;
   const struct scale scale = scale_for(sampling->temperature, row.top, &low);
   if (sampling->top_k) {
     /* The k best tokens lie in the k best groups. All that tie with the last one stay. */
-    const struct row peaks = {row.peaks, row.groups, 1, row.groups, row.peaks, row.top};
+    const struct row peaks = {row.peaks, row.groups, 1,          row.groups,
+                              row.peaks, row.top,    row.buckets};
     low = kth_key(&row, kth_key(&peaks, low, sampling->top_k), sampling->top_k);
   }
   uint64_t least = sampling->top_p < 1 ? 1 : UINT64_MAX;

@@ -65,7 +65,7 @@ void tq_trace_begin(uint32_t flags, uint64_t capacity) {
     tq_before_call = NULL;
   }
   run.call_start = 0;
-  tq_lead_works_alone = flags & TQ_TRACE_LEAD_ALONE;
+  tq_work_alone(flags & TQ_TRACE_LEAD_ALONE);
   tq_time_harts(flags & TQ_TRACE_PROFILE ? run.clock : NULL);
   run.origin = run.clock();
 }
@@ -87,6 +87,6 @@ void tq_trace_end(void) {
   tq_time_harts(NULL);
   if (run.report_progress) tq_before_call = run.report_progress;
   run.report_progress = NULL;
-  tq_lead_works_alone = false;
+  tq_work_alone(false);
   send_report(TQ_FRAME_DONE, TQ_NO_CALL, time);
 }

@@ -16,6 +16,7 @@ struct context {
   struct io *io;
   int64_t *scaled;
   int64_t *calls;
+  volatile int has_misbehaved;
 };
 
 static struct context context_of(const struct tq_memory *memory) {
@@ -23,25 +24,25 @@ static struct context context_of(const struct tq_memory *memory) {
                           (int64_t *)memory->state};
 }
 
-static void scale_row(int64_t row, void *closure) {
+static void scale_row(struct tq_scope *scope, int64_t row, void *closure) {
   struct context *c = closure;
   const int64_t *scale = (const int64_t *)(c->memory->weights + SCALE_OFFSET);
   for (int i = 0; i < COLUMNS; i++) c->scaled[row * COLUMNS + i] = c->io->x[row][i] * scale[i];
 }
 
 /* It adds, so a task that ran twice or not at all shows in the result. */
-static void shift_row(int64_t row, void *closure) {
+static void shift_row(struct tq_scope *scope, int64_t row, void *closure) {
   struct context *c = closure;
   const int64_t *bias = (const int64_t *)(c->memory->weights + BIAS_OFFSET);
   for (int i = 0; i < COLUMNS; i++) c->io->y[row][i] = c->scaled[row * COLUMNS + i] += bias[i];
 }
 
-static void affine(const struct tq_memory *memory, int64_t rows) {
-  struct context c = context_of(memory);
-  tq_begin_call(0);
-  TVMBackendParallelLaunch(scale_row, &c, rows);
-  tq_begin_call(1);
-  TVMBackendParallelLaunch(shift_row, &c, rows);
+static void affine(struct tq_scope *scope, const void *tensors, int64_t rows) {
+  struct context c = context_of(&scope->context->memory);
+  tq_begin_call(scope, 0);
+  tq_launch(scope, 0, scale_row, &c, rows);
+  tq_begin_call(scope, 1);
+  tq_launch(scope, 0, shift_row, &c, rows);
   ++*c.calls;
 }
 
@@ -56,16 +57,16 @@ static __attribute__((noinline)) void use_big_frame(int64_t index) {
   (void)frame[index];
 }
 
-static void misbehave(int64_t index, void *closure) {
+static void misbehave(struct tq_scope *scope, int64_t index, void *closure) {
   struct context *c = closure;
   volatile int64_t zero = 0;
   switch (c->io->mischief) {
     case INDEX:
-      tq_fail(TQ_FAULT_INDEX, -7);
+      tq_fail(scope, TQ_FAULT_INDEX, -7);
     case NON_FINITE:
-      tq_fail(TQ_FAULT_NON_FINITE_INPUT, 0xFF800000);
+      tq_fail(scope, TQ_FAULT_NON_FINITE_INPUT, 0xFF800000);
     case DIVISION:
-      tq_fail(TQ_FAULT_DIVISION_BY_ZERO, 42);
+      tq_fail(scope, TQ_FAULT_DIVISION_BY_ZERO, 42);
     case TRAP:
 #ifdef __riscv
       __asm__ volatile("li gp, -1; li tp, -1");
@@ -79,7 +80,7 @@ static void misbehave(int64_t index, void *closure) {
       while (!zero) continue;
       break;
     case ENDLESS_CALLS:
-      while (!zero) tq_begin_call(1);
+      while (!zero) tq_begin_call(scope, 1);
       break;
     case OVERRUN:
       c->scaled[ROWS * COLUMNS] = 1;
@@ -92,26 +93,32 @@ static void misbehave(int64_t index, void *closure) {
   }
 }
 
-/* With two tasks, the lead's waits for ever, so that it is another hart that misbehaves. */
-static void misbehave_elsewhere(int64_t index, void *closure) {
-  volatile int64_t distance = (uintptr_t)closure - (uintptr_t)&index;
-  while (distance > 0 && distance < 4096) continue;
-  misbehave(index, closure);
+/* With two tasks, the lead's waits for the other, so that it is another hart that misbehaves. */
+static void misbehave_elsewhere(struct tq_scope *scope, int64_t index, void *closure) {
+  struct context *c = closure;
+  if ((uintptr_t)closure - (uintptr_t)&index < 4096) {
+    while (!c->has_misbehaved) continue;
+    return;
+  }
+  c->has_misbehaved = 1;
+  misbehave(scope, index, closure);
 }
 
-static void mischief(const struct tq_memory *memory, int64_t rows) {
-  struct context c = context_of(memory);
-  tq_begin_call(0);
-  tq_begin_call(1);
-  TVMBackendParallelLaunch(rows == 1 ? misbehave : misbehave_elsewhere, &c, rows);
+static void mischief(struct tq_scope *scope, const void *tensors, int64_t rows) {
+  struct context c = context_of(&scope->context->memory);
+  tq_begin_call(scope, 0);
+  tq_begin_call(scope, 1);
+  tq_launch(scope, 0, rows == 1 ? misbehave : misbehave_elsewhere, &c, rows);
 }
 
-static void count(int64_t index, void *closure) { ((int64_t *)closure)[index]++; }
+static void count(struct tq_scope *scope, int64_t index, void *closure) {
+  ((int64_t *)closure)[index]++;
+}
 
-static void many_launches(const struct tq_memory *memory, int64_t rows) {
+static void many_launches(struct tq_scope *scope, const void *tensors, int64_t rows) {
   for (uint32_t call = 0; call < LAUNCHES; call++) {
-    tq_begin_call(call);
-    TVMBackendParallelLaunch(count, ((struct io *)memory->io)->y, rows);
+    tq_begin_call(scope, call);
+    tq_launch(scope, 0, count, ((struct io *)scope->context->memory.io)->y, rows);
   }
 }
 

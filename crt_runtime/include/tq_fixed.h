@@ -12,19 +12,22 @@
 
 enum { TQ_ZERO_EXPONENT = -1000 };
 
-TQ_FIXED_INLINE float tq_finite(float x, enum tq_fault fault) {
-  if (__builtin_expect((tq_bits(x) >> 23 & 0xff) == 0xff, 0)) tq_fail(fault, tq_bits(x));
+TQ_FIXED_INLINE float tq_finite(struct tq_scope *scope, float x, enum tq_fault fault) {
+  if (__builtin_expect((tq_bits(x) >> 23 & 0xff) == 0xff, 0)) tq_fail(scope, fault, tq_bits(x));
   return x;
 }
 
-TQ_FIXED_INLINE float tq_check_finite(float x) { return tq_finite(x, TQ_FAULT_NON_FINITE_OUTPUT); }
+TQ_FIXED_INLINE float tq_check_finite(struct tq_scope *scope, float x) {
+  return tq_finite(scope, x, TQ_FAULT_NON_FINITE_OUTPUT);
+}
 
 /* The larger of `top` and the least e for which |x| * 2^shift < 2^e, subnormals counting as one. */
-TQ_FIXED_INLINE int32_t tq_raise_exponent(int32_t top, float x, int32_t shift) {
+TQ_FIXED_INLINE int32_t tq_raise_exponent(struct tq_scope *scope, int32_t top, float x,
+                                          int32_t shift) {
   int64_t field = tq_exponent(tq_bits(x)), room = (int64_t)top + 126 - shift - field - (field == 0);
   /* One is negative for a new top, and the other for a value that is not finite. */
   if (!TQ_RARELY((room | (254 - field)) < 0)) return top;
-  return tq_magnitude(tq_finite(x, TQ_FAULT_NON_FINITE_INPUT)) ? (int32_t)(top - room) : top;
+  return tq_magnitude(tq_finite(scope, x, TQ_FAULT_NON_FINITE_INPUT)) ? (int32_t)(top - room) : top;
 }
 
 /* |x| * 2^shift with 32 bits of fraction. It is exact, or else tiny and given as the last bit. */
@@ -64,13 +67,13 @@ TQ_FIXED_INLINE int32_t tq_bit_length(uint64_t x) {
 }
 
 /* tq_dequantize in the float unit, for any sum and any result. */
-float tq_dequantize_any(uint64_t sum, int32_t shift);
+float tq_dequantize_any(struct tq_scope *scope, uint64_t sum, int32_t shift);
 
 /* The zeros above the first one of a byte. 0 and 256 give more than any shift makes up for. */
 extern const int32_t tq_leading_zeros[257];
 
 /* The float that a sum with this shift stands for. QEMU's conversion is a slower call. */
-TQ_FIXED_INLINE float tq_dequantize(uint64_t sum, int32_t shift) {
+TQ_FIXED_INLINE float tq_dequantize(struct tq_scope *scope, uint64_t sum, int32_t shift) {
   uint64_t sign = -(sum >> 63), size = (sum ^ sign) - sign;
   /* The first one goes up to bit 62, from as low as bit 31. */
   uint64_t up = ((size >> 47) - 1) >> 59 & 16;
@@ -78,7 +81,7 @@ TQ_FIXED_INLINE float tq_dequantize(uint64_t sum, int32_t shift) {
   up += (uint64_t)tq_leading_zeros[size << up >> 55];
   /* The exponent's field, less the one that the significand's first bit adds to it. */
   uint64_t field = 127 + 62 - 1 - up - (uint64_t)shift;
-  if (TQ_RARELY(field > 252)) return tq_dequantize_any(sum, shift);
+  if (TQ_RARELY(field > 252)) return tq_dequantize_any(scope, sum, shift);
   return tq_float((uint32_t)((sign << 31) + (field << 23) + tq_round_off(size << up, 39)));
 }
 
@@ -99,8 +102,9 @@ struct tq_columns {
 };
 
 /* The product of `row` and a column in floating point, or `sum` once the terms prove large. */
-float tq_sum_again(float sum, int32_t row_shift, int32_t column_shift, int64_t column,
-                   const float *row, int64_t depth, const struct tq_columns *columns);
+float tq_sum_again(struct tq_scope *scope, float sum, int32_t row_shift, int32_t column_shift,
+                   int64_t column, const float *row, int64_t depth,
+                   const struct tq_columns *columns);
 
 /* The weight at `place` if it is listed, or else `weight`. */
 float tq_restore_tiny(float weight, int64_t place, const uint64_t *tiny, int64_t count);
@@ -110,22 +114,22 @@ TQ_FIXED_INLINE bool tq_is_small_sum(float sum, int32_t shift) {
   return tq_exponent(tq_bits(sum)) + shift < TQ_TRUSTED_BITS + 127;
 }
 
-TQ_FIXED_INLINE float tq_recompute(float sum, int32_t row_shift, int32_t column_shift,
-                                   int64_t column, const float *row, int64_t depth,
-                                   const float *floats) {
+TQ_FIXED_INLINE float tq_recompute(struct tq_scope *scope, float sum, int32_t row_shift,
+                                   int32_t column_shift, int64_t column, const float *row,
+                                   int64_t depth, const float *floats) {
   if (!TQ_RARELY(tq_is_small_sum(sum, row_shift + column_shift))) return sum;
   struct tq_columns columns = {.floats = floats};
-  return tq_sum_again(sum, row_shift, column_shift, column, row, depth, &columns);
+  return tq_sum_again(scope, sum, row_shift, column_shift, column, row, depth, &columns);
 }
 
-TQ_FIXED_INLINE float tq_recompute_packed(float sum, int32_t row_shift, int32_t column_shift,
-                                          int64_t column, const float *row, int64_t depth,
-                                          const int32_t *packed, int64_t lines, int64_t panel,
-                                          int64_t cell, const uint64_t *tiny, int64_t count,
-                                          const int32_t *balance, int64_t stride) {
+TQ_FIXED_INLINE float tq_recompute_packed(struct tq_scope *scope, float sum, int32_t row_shift,
+                                          int32_t column_shift, int64_t column, const float *row,
+                                          int64_t depth, const int32_t *packed, int64_t lines,
+                                          int64_t panel, int64_t cell, const uint64_t *tiny,
+                                          int64_t count, const int32_t *balance, int64_t stride) {
   if (!TQ_RARELY(tq_is_small_sum(sum, row_shift + column_shift))) return sum;
   struct tq_columns columns = {0, packed, lines, panel, cell, tiny, count, balance, stride};
-  return tq_sum_again(sum, row_shift, column_shift, column, row, depth, &columns);
+  return tq_sum_again(scope, sum, row_shift, column_shift, column, row, depth, &columns);
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "tq_model.h"
 #include "tq_sampler.h"
 
 /* An entry for any number of rows, and a quicker one for a single row. */
@@ -43,17 +44,24 @@ struct tq_batch {
 
   /* Hears of each step's tokens, and returns whether to go on. */
   bool (*on_tokens)(const struct tq_batch *batch, uint64_t sampling_ticks);
-  /* Unless null, hears of the end of each kernel call. */
+  /* Unless null, hears from tq_generate_batch of the end of each kernel call. */
   void (*after_call)(uint32_t call);
   void *user;
 };
 
 /* One of the decoder's tensors of whole numbers. */
-uint32_t *tq_tensor(uint64_t offset);
+static inline uint32_t *tq_tensor_in(const struct tq_context *context, uint64_t offset) {
+  return (uint32_t *)(context->memory.io + offset);
+}
 
 /* The caller has written `rows` rows, and the picks in ascending order. Each step runs the model,
  * draws a token for every pick, and makes those the next step's rows. The first step always runs.
  * The last is the `steps`th, one that draws an end id, or one that `on_tokens` ends. */
+enum tq_fault tq_run_batch(struct tq_context *context, const struct tq_batch *batch, uint32_t rows,
+                           uint64_t steps);
+
+/* The same two in the program's one context, where a fault goes to tq_on_fault. */
+uint32_t *tq_tensor(uint64_t offset);
 void tq_generate_batch(const struct tq_batch *batch, uint32_t rows, uint64_t steps);
 
 #endif

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 /* Makes the lead run every task, so that the same instructions run each time. */
-extern bool tq_lead_works_alone;
+void tq_work_alone(bool is_alone);
 
 /* The lead lets the other harts go, which wait in tq_work, and returns when each is ready. */
 void tq_gather_harts(void);

@@ -38,8 +38,9 @@ struct tq_config {
 };
 extern const struct tq_config tq_config;
 
-/* The arenas, ready by the time that tq_main runs. */
-extern struct tq_memory tq_arenas;
+/* The program's one context and its arenas, ready by the time that tq_main runs. */
+extern struct tq_context tq_program;
+#define tq_arenas (tq_program.memory)
 
 /* Every hart comes here from the board, with a stack, in any order. The lead must have cleared
  * .bss; the others touch none of it until the lead lets them go. */
@@ -78,8 +79,6 @@ enum tq_looseness {
 };
 enum tq_looseness tq_find_looseness(void);
 
-#define TQ_NO_CALL UINT32_MAX
-
 struct tq_fault_report {
   uint32_t fault;
   uint32_t hart; /* hart, pc and address are known for traps and stack overflows */
@@ -92,6 +91,8 @@ struct tq_fault_report {
 
 /* Fills in the entry and the call, and hands the first fault of any hart to tq_on_fault. */
 _Noreturn void tq_raise(struct tq_fault_report report);
+/* Raises the failure of tq_program. */
+_Noreturn void tq_raise_failure(void);
 
 /* Words that go with a fault, where its report cannot hold them. Most have none. */
 #define TQ_EXPLANATION_BYTES 512
@@ -113,8 +114,9 @@ struct tq_monitor {
 };
 struct tq_monitor *tq_monitor(void);
 
-/* Unless null, runs on the lead as each call of any entry begins. */
+/* Unless null, these run on the lead as each call of any entry begins, or as it ends. */
 extern void (*tq_before_call)(void);
+extern void (*tq_after_call)(uint32_t call);
 
 /* Runs one of tq_entries. `after_call`, unless null, runs on the lead as each call ends. */
 void tq_run_entry(uint32_t entry, int64_t rows, void (*after_call)(uint32_t call));

@@ -18,8 +18,16 @@ void tq_penalize(float *logits, uint32_t count, const uint64_t *seen, float pena
 /* The random bits for one position of a sequence. No state, so a batch cannot disturb them. */
 uint64_t tq_random(uint64_t seed, uint32_t position);
 
-/* Draws from finite logits, of which there are fewer than 2^23. Not reentrant. */
-uint32_t tq_sample(const float *logits, uint32_t count, const struct tq_sampling *sampling,
-                   uint64_t random);
+enum { TQ_SAMPLER_GROUPS = 4096, TQ_SAMPLER_BUCKETS = 2048 };
+
+/* Room to work in, which holds nothing between draws. */
+struct tq_sampler {
+  float peaks[TQ_SAMPLER_GROUPS];
+  uint64_t buckets[TQ_SAMPLER_BUCKETS];
+};
+
+/* Draws from finite logits, of which there are fewer than 2^23. */
+uint32_t tq_sample(struct tq_sampler *sampler, const float *logits, uint32_t count,
+                   const struct tq_sampling *sampling, uint64_t random);
 
 #endif

@@ -18,9 +18,10 @@ from tvm_qwen.target.toolchain import Toolchain
 SOURCE = """
 #include "tq_model.h"
 
-static void body(const struct tq_memory *memory, int64_t rows) {}
+static void body(struct tq_scope *scope, const void *tensors, int64_t rows) {}
 
-static void head(const struct tq_memory *memory, int64_t rows) {
+static void head(struct tq_scope *scope, const void *tensors, int64_t rows) {
+  const struct tq_memory *memory = &scope->context->memory;
   const uint32_t *fixed = (const uint32_t *)(memory->io + FIXED);
   uint32_t *logits = (uint32_t *)(memory->io + LOGITS);
   for (int64_t row = 0; row < rows; row++)

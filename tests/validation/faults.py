@@ -122,7 +122,7 @@ class Saboteur:
             body = f"""
                 typedef {C_TYPES[dtype]} T;
                 static const int64_t sizes[] = {{{sizes}}};
-                T *out = (T *){names[0 if len(names) == len(function.params) + 1 else -2]};
+                T *out = (T *){names[1 if len(names) == len(function.params) + 2 else -2]};
                 int64_t n = sizes[{names[-1]}], width = {at_rows(shape, 1)[-1] if shape else 1};
                 uint64_t right;
                 switch (setting[{at}] + 256 * setting[{at + 1}]) {{

@@ -20,16 +20,19 @@ def c_package(
     state_bytes: int = 0,
     stack_bytes: int = 0,
 ) -> Package:
-    """Each entry comes with its body, which sees `memory`, `rows` and the headers of `files`."""
+    """Each entry comes with its body, which sees `scope`, `memory`, `rows` and `files`."""
     tensors = [tensor for entry, _ in entries for tensor in (*entry.inputs, *entry.outputs)]
     io_bytes = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
     arenas = io_bytes, state_bytes, 0, stack_bytes
     lines = [f'#include "{name}"' for name in ("tq_model.h", *files) if name.endswith(".h")]
     for entry, body in entries:
-        lines.append(
-            f"static void run_{entry.name}(const struct tq_memory *memory, int64_t rows) {{"
-        )
-        lines += ["  tq_begin_call(0);", f"  {body}", "}"]
+        lines += [
+            f"static void run_{entry.name}(struct tq_scope *scope, const void *_, int64_t rows) {{",
+            "  __attribute__((unused)) const struct tq_memory *memory = &scope->context->memory;",
+            "  tq_begin_call(scope, 0);",
+            f"  {body}",
+            "}",
+        ]
     table = ", ".join(f"{{run_{entry.name}, {entry.max_rows}}}" for entry, _ in entries)
     lines.append(f"const struct tq_entry tq_entries[] = {{{table}}};")
     lines.append(f"const uint32_t tq_entry_count = {len(entries)};\n")

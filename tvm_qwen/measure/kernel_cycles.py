@@ -50,7 +50,8 @@ _MOST_MACS, _MOST_ELEMENTS = 1 << 21, 1 << 18
 # Attention's cost is a line in the earlier tokens. Past these two, it is drawn through them.
 _CONTEXTS = (128, 256)
 _SAMPLING = (
-    "tq_sample((float *)memory->io, {}, &(struct tq_sampling){{.repetition_penalty = 1}}, 0);"
+    "static struct tq_sampler sampler; tq_sample(&sampler, (float *)memory->io, {},"
+    " &(struct tq_sampling){{.repetition_penalty = 1}}, 0);"
 )
 
 
@@ -185,7 +186,7 @@ def _package(
         (call,), (tensors,) = entry.calls, calls.arguments[entry.name]
         pointers = "".join(f"(void *)(memory->io + {tensor.offset}), " for tensor in tensors)
         own = replace(entry, inputs=tuple(tensors), calls=(Call(entry.name, entry.name),))
-        entries.append((own, f"{call.kernel}({pointers}rows);"))
+        entries.append((own, f"{call.kernel}(scope, {pointers}rows);"))
     if vocab_size:
         sources["sampler.h"] = '#include "tq_sampler.h"\n'
         logits = Tensor("logits", "float32", (vocab_size,), "io", 0)

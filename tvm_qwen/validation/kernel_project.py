@@ -204,7 +204,7 @@ def _program(
     count = len(test.operands) + (not kernel.in_place)
     sources["buffers.h"] = f"extern void *tq_buffers[{count}];\n"
     sources["buffers.c"] = f"void *tq_buffers[{count}];\n"
-    call = f"{kernel.name}({''.join(f'tq_buffers[{n}], ' for n in range(count))}rows);"
+    call = f"{kernel.name}(scope, {''.join(f'tq_buffers[{n}], ' for n in range(count))}rows);"
     entry = Entry("run_kernel", test.rows, (), (), (Call(kernel.name, name),))
     stack = kernel_stack_bytes(loops, kernel, target)
     return c_package(folder, toolchain, 1, [(entry, call)], sources, stack_bytes=stack)

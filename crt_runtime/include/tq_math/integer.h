@@ -9,8 +9,8 @@
 TQ_INLINE int64_t tq_int64_min(void) { return INT64_MIN; }
 
 /* A negative index counts from the end. */
-TQ_INLINE int64_t tq_index(int64_t index, int64_t extent) {
-  if (TQ_RARELY(index < -extent || index >= extent)) tq_fail(TQ_FAULT_INDEX, index);
+TQ_INLINE int64_t tq_index(struct tq_scope *scope, int64_t index, int64_t extent) {
+  if (TQ_RARELY(index < -extent || index >= extent)) tq_fail(scope, TQ_FAULT_INDEX, index);
   return index < 0 ? index + extent : index;
 }
 
@@ -44,30 +44,32 @@ TQ_INLINE uint64_t tq_abs_unsigned(uint64_t x) { return x; }
 TQ_INLINE int64_t tq_sign_signed(int64_t x) { return (x > 0) - (x < 0); }
 TQ_INLINE uint64_t tq_sign_unsigned(uint64_t x) { return x > 0; }
 
-TQ_INLINE uint64_t tq_divide_unsigned(uint64_t a, uint64_t b) {
-  if (TQ_RARELY(b == 0)) tq_fail(TQ_FAULT_DIVISION_BY_ZERO, (int64_t)a);
+TQ_INLINE uint64_t tq_divide_unsigned(struct tq_scope *scope, uint64_t a, uint64_t b) {
+  if (TQ_RARELY(b == 0)) tq_fail(scope, TQ_FAULT_DIVISION_BY_ZERO, (int64_t)a);
   return a / b;
 }
 
 /* Rounds toward zero. */
-TQ_INLINE int64_t tq_divide_signed(int64_t a, int64_t b) {
-  if (TQ_RARELY(b == 0)) tq_fail(TQ_FAULT_DIVISION_BY_ZERO, a);
+TQ_INLINE int64_t tq_divide_signed(struct tq_scope *scope, int64_t a, int64_t b) {
+  if (TQ_RARELY(b == 0)) tq_fail(scope, TQ_FAULT_DIVISION_BY_ZERO, a);
   return b == -1 ? tq_negative_signed(a) : a / b;
 }
 
 /* The remainder has the sign of the dividend in mod, and of the divisor in floor_mod. */
-TQ_INLINE uint64_t tq_mod_unsigned(uint64_t a, uint64_t b) {
-  return a - tq_divide_unsigned(a, b) * b;
+TQ_INLINE uint64_t tq_mod_unsigned(struct tq_scope *scope, uint64_t a, uint64_t b) {
+  return a - tq_divide_unsigned(scope, a, b) * b;
 }
 
-TQ_INLINE int64_t tq_mod_signed(int64_t a, int64_t b) {
-  return tq_subtract_signed(a, tq_multiply_signed(tq_divide_signed(a, b), b));
+TQ_INLINE int64_t tq_mod_signed(struct tq_scope *scope, int64_t a, int64_t b) {
+  return tq_subtract_signed(a, tq_multiply_signed(tq_divide_signed(scope, a, b), b));
 }
 
-TQ_INLINE uint64_t tq_floor_mod_unsigned(uint64_t a, uint64_t b) { return tq_mod_unsigned(a, b); }
+TQ_INLINE uint64_t tq_floor_mod_unsigned(struct tq_scope *scope, uint64_t a, uint64_t b) {
+  return tq_mod_unsigned(scope, a, b);
+}
 
-TQ_INLINE int64_t tq_floor_mod_signed(int64_t a, int64_t b) {
-  int64_t rest = tq_mod_signed(a, b);
+TQ_INLINE int64_t tq_floor_mod_signed(struct tq_scope *scope, int64_t a, int64_t b) {
+  int64_t rest = tq_mod_signed(scope, a, b);
   return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
 }
 
@@ -79,9 +81,9 @@ static inline uint64_t tq_power_unsigned(uint64_t base, uint64_t exponent) {
   return result;
 }
 
-static inline int64_t tq_power_signed(int64_t base, int64_t exponent) {
+static inline int64_t tq_power_signed(struct tq_scope *scope, int64_t base, int64_t exponent) {
   if (exponent < 0) {
-    base = tq_divide_signed(1, base);
+    base = tq_divide_signed(scope, 1, base);
     exponent = tq_negative_signed(exponent);
   }
   return (int64_t)tq_power_unsigned((uint64_t)base, (uint64_t)exponent);

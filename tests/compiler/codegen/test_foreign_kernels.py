@@ -21,8 +21,9 @@ X = np.arange(32, dtype=np.float32).reshape(4, 8) - 9
 
 LAUNCH = """
 int64_t launches;
-void TVMBackendParallelLaunch(tq_task task, void *closure, int64_t count) {
-  for (launches++; count-- > 0;) task(count, closure);
+void tq_launch(struct tq_scope *scope, const struct tq_tile_hooks *hooks, tq_kernel_task task,
+               void *closure, int64_t count) {
+  for (launches++; count-- > 0;) task(scope, count, closure);
 }
 """
 
@@ -35,11 +36,12 @@ def run(tmp_path):
         text = kernel_source("kernel", to_loops(function), -1).text
         (tmp_path / "kernel.c").write_text(laid_out(PRELUDE + text + LAUNCH))
         include = resources.folder("crt_runtime") / "include"
-        # Bound to its own launch, and not to the one in TVM's library.
-        flags = ["-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{include}"]
+        flags = ["-Wall", "-Werror", "-shared", "-fPIC", f"-I{include}"]
         subprocess.run(["gcc", *flags, "kernel.c", "-o", "kernel.so"], cwd=tmp_path, check=True)
         library = ctypes.CDLL(tmp_path / "kernel.so")
-        library.kernel(*(ctypes.c_void_p(a.ctypes.data) for a in arrays), ctypes.c_int64(rows))
+        library.kernel(
+            None, *(ctypes.c_void_p(a.ctypes.data) for a in arrays), ctypes.c_int64(rows)
+        )
         return ctypes.c_int64.in_dll(library, "launches").value
 
     return run

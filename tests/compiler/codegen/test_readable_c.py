@@ -40,7 +40,8 @@ def test_a_kernel_says_what_it_is_for(package):
     tile = re.search(r"Tile: +(\w+)", comment)[1]
     assert re.search(rf"{tile}\(&sums\[0\],\s+&packed_rows\[", source)
     assert re.search(
-        r"void matmul_add_\d+\(const float \*residual, const int32_t \*packed_", source
+        r"void matmul_add_\d+\(.+, const float \*residual,\s+const int32_t \*packed_",
+        source,
     )
     assert "/* layers.2.proj */" in package.read_file("src/model.c").decode()
 

@@ -1,12 +1,7 @@
 /* Runs a scalar and a vector function over the same steps. vector_forms.py adds the functions. */
 
-/* The runtime's own tq_fail would end the guest at the first fault. */
-#define tq_fail caught_fail
-#define tq_dequantize_any caught_dequantize_any
-#define tq_leading_zeros caught_leading_zeros
-_Noreturn void caught_fail(enum tq_fault fault, int64_t detail);
-
-#include "../crt_runtime/tq_fixed.c"
+#include "tq_fixed.h"
+#include "tq_unwind.h"
 #include "tq_vector.h"
 
 struct io {
@@ -14,43 +9,26 @@ struct io {
   int64_t scalar_faults[SLOTS], vector_faults[SLOTS];
 };
 
-typedef void step(struct io *io, size_t at, size_t vl);
+/* Returns 0, or the fault of that step with its detail above it. */
+static int64_t attempt(struct tq_scope scope, struct io *io, int64_t step, tq_body run) {
+  tq_try(&scope, io, step, run);
+  return (int64_t)((uint64_t)scope.failure.detail << 8 | scope.failure.fault);
+}
 
-/* Returns 0, or the fault that `run` raised with its detail above it. */
-int64_t attempt(struct io *io, size_t at, size_t vl, step *run);
-__asm__(
-    ".pushsection .text.attempt, \"ax\"\n"
-    ".lcomm saved, 208\n"
-    ".macro registers integer, real\n"
-    "  lla t0, saved\n"
-    "  .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11\n"
-    "    \\integer s\\n, 16 * \\n(t0)\n"
-    "    \\real fs\\n, 16 * \\n + 8(t0)\n"
-    "  .endr\n"
-    "  \\integer ra, 192(t0)\n"
-    "  \\integer sp, 200(t0)\n"
-    ".endm\n"
-    "attempt:\n"
-    "  registers sd, fsd\n"
-    "  jalr a3\n"
-    "  li a0, 0\n"
-    "  li a1, 0\n"
-    "caught_fail:\n"
-    "  slli a1, a1, 8\n"
-    "  or a0, a0, a1\n"
-    "  registers ld, fld\n"
-    "  ret\n"
-    ".popsection");
-
-static void run_both(step *scalar, step *vector, struct io *io, int64_t steps) {
+static void run_both(struct tq_scope *scope, tq_body scalar, tq_body vector, int64_t steps) {
+  struct io *io = (struct io *)scope->context->memory.io;
   for (int64_t i = 0; i < steps; i++) {
-    size_t at = io->bounds[i], vl = io->bounds[i + 1] - at;
-    io->scalar_faults[i] = attempt(io, at, vl, scalar);
-    io->vector_faults[i] = attempt(io, at, vl, vector);
+    io->scalar_faults[i] = attempt(*scope, io, i, scalar);
+    io->vector_faults[i] = attempt(*scope, io, i, vector);
   }
 }
 
-#define STEP(name) static void name(struct io *io, size_t at, size_t vl)
+#define STEP(name, ...)                                                          \
+  static void name(struct tq_scope *scope, const void *argument, int64_t step) { \
+    struct io *io = (struct io *)argument;                                       \
+    size_t at = io->bounds[step], vl = io->bounds[step + 1] - at;                \
+    __VA_ARGS__                                                                  \
+  }
 #define EACH_LANE for (size_t i = 0; i < vl; i++)
 
 #define LOAD(from)                                                  \

@@ -37,6 +37,7 @@ class Form(NamedTuple):
     suffix: str
     result: Type
     parameters: list[Type]
+    may_fail: bool
 
     @property
     def name(self):
@@ -46,9 +47,10 @@ class Form(NamedTuple):
 def _forms():
     headers = sorted((resources.folder("crt_runtime") / "include" / "tq_vector").glob("*.h"))
     for result, function, suffix, text in _PROTOTYPE.findall("".join(map(Path.read_text, headers))):
-        if "*" not in text:
-            parameters = [Type.of(each.split()[0]) for each in text.split(",")[:-1]]
-            yield Form(function, suffix, Type.of(result), parameters)
+        rest, may_fail = re.subn(r"struct tq_scope \*scope,", "", text)
+        if "*" not in rest:
+            parameters = [Type.of(each.split()[0]) for each in rest.split(",")[:-1]]
+            yield Form(function, suffix, Type.of(result), parameters, bool(may_fail))
 
 
 FORMS = list(_forms())
@@ -62,17 +64,18 @@ def _source(form):
         lanes.append(f"{array}[{'i' if each.is_vector else 0}]")
         vectors.append(f"LOAD({array})" if each.is_vector else f"{array}[0]")
     ours, theirs = (f"({form.result.element} *)io->{side} + at" for side in ("scalar", "vector"))
-    call = f"tq_{form.name}({', '.join(vectors)}, vl)"
+    scope = "scope, " * form.may_fail
+    call = f"tq_{form.name}({scope}{', '.join(vectors)}, vl)"
     if form.result.is_vector:
-        scalar = f"EACH_LANE ({ours})[i] = tq_{form.function}({', '.join(lanes)});"
+        scalar = f"EACH_LANE ({ours})[i] = tq_{form.function}({scope}{', '.join(lanes)});"
         width = 8 * np.dtype(form.result.dtype).itemsize
         store = "STORE_MASK" if form.result.dtype == "bool" else f"__riscv_vse{width}"
         vector = f"{store}({theirs}, {call}, vl);"
     else:
-        step = f"tq_{form.function}(*({ours}), {', '.join(lanes[1:])})"
+        step = f"tq_{form.function}({scope}*({ours}), {', '.join(lanes[1:])})"
         scalar = f"*({ours}) = {lanes[0]}; EACH_LANE *({ours}) = {step};"
         vector = f"*({theirs}) = {call};"
-    return f"STEP(scalar_{form.name}) {{ {scalar} }}\nSTEP(vector_{form.name}) {{ {vector} }}\n"
+    return f"STEP(scalar_{form.name}, {scalar})\nSTEP(vector_{form.name}, {vector})\n"
 
 
 class Pair:
@@ -112,7 +115,7 @@ def booted(folder, toolchain, capacity, qemu=None):
     entries = [
         (
             Entry(f"run_{form.name}", capacity, (whole,), (), (Call(form.name, form.name),)),
-            f"run_both(scalar_{form.name}, vector_{form.name}, (struct io *)memory->io, rows);",
+            f"run_both(scope, scalar_{form.name}, vector_{form.name}, rows);",
         )
         for form in FORMS
     ]

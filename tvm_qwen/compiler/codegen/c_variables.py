@@ -21,7 +21,7 @@ _KEYWORDS = """
     union unsigned void volatile while"""
 # All other macros are in capitals or begin with an underscore, as no name of ours does.
 _MACROS = "i386 linux unix"
-_LAUNCHER = "closure operands"
+_LAUNCHER = "closure operands scope"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_LAUNCHER}".split())
 
 _PLACEHOLDER = re.compile(r"\b(tq_variable\d+x)\w*")

@@ -1,5 +1,6 @@
 """Has TVM print a lowered kernel as plain C functions."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from tvm_qwen.compiler.codegen.lowering import TARGET, over_pointers, to_flat
 from tvm_qwen.compiler.codegen.rvv import with_vector_types
 from tvm_qwen.compiler.codegen.vectorize import vectorize
 from tvm_qwen.compiler.graph.kernel import c_call
-from tvm_qwen.compiler.graph.shapes import Expr
+from tvm_qwen.compiler.graph.shapes import Expr, int64
 from tvm_qwen.schedules.walk import find
+from tvm_qwen.system import resources
 
 # What the text of any kernel relies on.
 PRELUDE = """\
@@ -31,15 +33,17 @@ PRELUDE = """\
 /* QEMU looks up every jump that leaves its page, so a task's loops should not straddle two. */
 #define TASK static __attribute__((aligned(1024)))
 
-/* Has the harts share loop_body(task, ...), for each task from 0 to tasks - 1. */
-#define PARALLEL(loop, tasks, ...) \\
-  TVMBackendParallelLaunch(loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
+/* Has the harts share loop_body(scope, task, ...), for each task from 0 to tasks - 1. */
+#define PARALLEL(...) PARALLEL_BETWEEN(0, __VA_ARGS__)
+#define PARALLEL_BETWEEN(hooks, loop, tasks, ...) \\
+  tq_launch(scope, hooks, loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
 """
+_SCOPE = "struct tq_scope *scope"
 
 
 @dataclass(frozen=True)
 class KernelSource:
-    """The C function `void name(T *buffer, ..., int64_t rows)`, after what it needs."""
+    """The C function `void name(scope, T *buffer, ..., int64_t rows)`, after what it needs."""
 
     prototype: str
     # The buffers' names in C.
@@ -48,14 +52,19 @@ class KernelSource:
 
 
 def kernel_source(
-    name: str, loops: tirx.PrimFunc, result: int, vlen: int | None = None
+    name: str, loops: tirx.PrimFunc, result: int, vlen: int | None = None, hooks: str | None = None
 ) -> KernelSource:
-    """`loops` is from `lowering.to_loops`, and `result` is the index of its result's buffer."""
+    """`loops` is from `lowering.to_loops`, and `result` is the index of its result's buffer.
+
+    `hooks` names those of the board's own tile, if the kernel calls one.
+    """
     variables = Variables(name)
     function = to_flat(variables.with_placeholders(loops))
     if vlen:
         function = variables.with_placeholders(vectorize(function, vlen), again=True)
     pointers = function.params[:-1]
+    if hooks and _calls_tile(_outlined(name, function)[0]):
+        function = variables.with_placeholders(_as_one_task(function), again=True)
     function, parallel = _outlined(name, function)
     for outlined in parallel.values():
         variables.prefer(outlined.params[0], "task")
@@ -68,12 +77,24 @@ def kernel_source(
         buffer for buffer, var in zip(buffers, loops.params, strict=False) if var not in stored
     } - {buffers[result]}
     kernel, *bodies = (_with_const(text, inputs) for text in named)
-    kernel = re.sub(rf"\b({name}\w*)_launch\(", r"PARALLEL(\1, ", kernel)
+    launch = f"PARALLEL_BETWEEN(&{hooks}, " if hooks else "PARALLEL("
+    kernel = _with_scope(re.sub(rf"\b({name}\w*)_launch\(", rf"{launch}\1, ", kernel))
     parts = []
     for loop, body in zip(parallel, bodies, strict=True):
-        parts += [f"static {body}", _task(loop, body)]
+        parts += [f"static {_with_scope(body)}", _task(loop, body)]
     text = with_vector_types("\n".join([*parts, kernel]))
     return KernelSource(kernel.partition(" {\n")[0], buffers, text)
+
+
+def _calls_tile(function: tirx.PrimFunc) -> bool:
+    return any(each.value.startswith("tile_") for each in find(function.body, ir.StringImm))
+
+
+def _as_one_task(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Only a launch calls a tile's hooks."""
+    task = tirx.Var("task", "int64")
+    loop = tirx.For(task, int64(0), int64(1), tirx.ForKind.PARALLEL, function.body)
+    return function.with_body(loop)
 
 
 def _outlined(name: str, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, tirx.PrimFunc]]:
@@ -125,6 +146,21 @@ def _with_const(function: str, inputs: Collection[str]) -> str:
     return head + brace + body
 
 
+def _with_scope(function: str) -> str:
+    """Gives it the scope that a fault leaves by, to pass to each function that may have one."""
+    head, _, rest = function.partition("(")
+    return f"{head}({_SCOPE}, " + _failing_call().sub(r"\g<0>scope, ", rest)
+
+
+@functools.cache
+def _failing_call() -> re.Pattern[str]:
+    """The runtime's headers are the only list of such functions."""
+    headers = (resources.folder("crt_runtime") / "include").rglob("*.h")
+    text = "".join(header.read_text() for header in headers)
+    names = re.findall(rf"(\w+)\(\s*{re.escape(_SCOPE)}", text)
+    return re.compile(rf"\b(?:{'|'.join(sorted(names))})\(")
+
+
 def _task(name: str, body: str) -> str:
     """The runtime hands a task one pointer, and this unpacks it for the function `body`."""
     _, *fields = body[body.index("(") + 1 : body.index(")")].split(", ")
@@ -132,8 +168,8 @@ def _task(name: str, body: str) -> str:
     return f"""\
 struct {name}_operands {{ {"; ".join(fields)}; }};
 
-TASK void {name}_task(int64_t task, void *closure) {{
+TASK void {name}_task({_SCOPE}, int64_t task, void *closure) {{
   const struct {name}_operands *operands = closure;
-  {name}_body(task, {", ".join(operands)});
+  {name}_body(scope, task, {", ".join(operands)});
 }}
 """

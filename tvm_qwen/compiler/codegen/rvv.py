@@ -207,7 +207,10 @@ class Vectors:
         return [tirx.address_of(buffer[0]), offsets]
 
 
-_PROTOTYPE = re.compile(r"(?m)^TQ_INLINE\s+(\w+)\s+(tq_\w+_(?:v|vx|fold))\(([^)]*),\s*size_t vl\)")
+_PROTOTYPE = re.compile(
+    r"(?m)^TQ_INLINE\s+(\w+)\s+(tq_\w+_(?:v|vx|fold))"
+    r"\((?:struct tq_scope \*scope,)?([^)]*),\s*size_t vl\)"
+)
 _SCALARS = {"float": "float32", "double": "float64", "vbool16_t": "bool"}
 
 

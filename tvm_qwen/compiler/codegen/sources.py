@@ -16,7 +16,7 @@ from tvm_qwen.compiler.codegen.c_text import (
     plain,
 )
 from tvm_qwen.compiler.codegen.kernel_c import PRELUDE, KernelSource, kernel_source
-from tvm_qwen.compiler.codegen.tiles import tile_sources, with_set_up
+from tvm_qwen.compiler.codegen.tiles import hooks_of, tile_sources
 from tvm_qwen.compiler.graph.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.kernels import Kernel
@@ -42,7 +42,7 @@ _MODEL_PREAMBLE = """\
 #define STATE(offset) ((void *)(memory->state + (offset)))
 #define WORKSPACE(offset) ((void *)(memory->workspace + (offset)))
 /* Faults and profiles know a call by its index. */
-#define CALL(index, kernel, ...) (tq_begin_call(index), kernel(__VA_ARGS__, rows))
+#define CALL(index, kernel, ...) (tq_begin_call(scope, index), kernel(scope, __VA_ARGS__, rows))
 """
 _MAX_NODES = 8
 
@@ -58,12 +58,12 @@ def generate_sources(
     kernels, vlen = {}, _vlen_of_loops(calls, target)
     for kernel in calls.kernels:
         result = 0 if kernel.in_place else -1
-        function = with_set_up(loops[kernel.name], kernel, target)
-        kernels[kernel.name] = kernel_source(kernel.name, function, result, vlen)
+        hooks = hooks_of(kernel, target)
+        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, vlen, hooks)
         progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
     prototypes = (f"{kernel.prototype};" for kernel in kernels.values())
     return {
-        "model.h": header("model", [_declaration(entry) for entry in calls.entries]),
+        "model.h": header("model", [_declaration(*each) for each in enumerate(calls.entries)]),
         "model.c": _model(calls, kernels, weight_offsets),
         "kernels.h": laid_out(header("kernels", prototypes, include="tq_math.h")),
         "kernels.c": laid_out(_kernels(calls, kernels)),
@@ -97,15 +97,12 @@ def _fields(entry: Entry) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     return named("in_", entry.inputs), named("out_", entry.outputs)
 
 
-def _signature(entry: Entry) -> str:
-    name = f"tq_model_{entry.name}"
-    return (
-        f"void {name}(const struct {name}_tensors *tensors,\n"
-        f"{' ' * len(f'void {name}(')}const struct tq_memory *memory, int64_t rows)"
-    )
+def _signature(head: str, entry: Entry, first: str = "") -> str:
+    tensors = f"const struct tq_model_{entry.name}_tensors *tensors"
+    return f"{head}(\n    {first}{tensors},\n    const struct tq_memory *memory, int64_t rows)"
 
 
-def _declaration(entry: Entry) -> str:
+def _declaration(index: int, entry: Entry) -> str:
     def field(qualifier: str, name: str, tensor: Tensor) -> str:
         shape = ["rows", *tensor.shape[1:]] if tensor.per_row else tensor.shape
         about = f"{tensor.dtype} [{', '.join(map(str, shape))}]: {tensor.name}"
@@ -122,7 +119,9 @@ def _declaration(entry: Entry) -> str:
         "};",
         "",
         f"/* Computes the outputs from the inputs, on all harts. `rows` is {rows}. */",
-        f"{_signature(entry)};",
+        f"{_signature(f'static inline void tq_model_{entry.name}', entry)} {{",
+        f"  tq_run_in_program({index}, tensors, memory, rows);",
+        "}",
     ]
     return "\n".join([*lines, ""])
 
@@ -159,7 +158,7 @@ def _entry(
         offset = weight_offsets[tensor.offset] if tensor.arena == "weights" else tensor.offset
         return f"{tensor.arena.upper()}({offset:#x})"
 
-    lines = [f"{_signature(entry)} {{"]
+    lines = [_signature(f"static void run_{entry.name}", entry, "struct tq_scope *scope, ") + " {"]
     heading = ""
     for index, (call, tensors) in enumerate(zip(entry.calls, arguments, strict=True)):
         if heading != (heading := _owner(call)):
@@ -174,18 +173,20 @@ def _entry(
 
 
 def _server(entry: Entry) -> str:
-    """The entry on the tensors of the io arena, where a host puts and finds them."""
+    """The entry on its caller's tensors, or else on those that a host put in the io arena."""
     inputs, outputs = _fields(entry)
     return "\n".join(
         [
-            f"static void serve_{entry.name}(const struct tq_memory *memory, int64_t rows) {{",
+            f"static void serve_{entry.name}(",
+            "    struct tq_scope *scope, const void *given, int64_t rows) {",
+            "  const struct tq_memory *memory = &scope->context->memory;",
             f"  struct tq_model_{entry.name}_tensors tensors = {{",
             *(
                 f"      .{name} = (void *)(memory->io + {tensor.offset:#x}),"
                 for name, tensor in (inputs | outputs).items()
             ),
             "  };",
-            f"  tq_model_{entry.name}(&tensors, memory, rows);",
+            f"  run_{entry.name}(scope, given ? given : &tensors, memory, rows);",
             "}\n",
         ]
     )

@@ -22,7 +22,8 @@ _HOOKS = """\
 /* A board need define neither hook. */
 __attribute__((weak)) {} {{}}
 __attribute__((weak)) {} {{}}
-void enter_{name}(void) {{ tq_enter_tile({name}_setup, {name}_teardown); }}
+const struct tq_tile_hooks {name}_hooks = {{
+    {name}_setup, {name}_teardown}};
 """
 _CHECKS = """\
 /* The board's own tiles, each beside the portable tile that it must agree with. */
@@ -71,7 +72,7 @@ def tile_sources(calls: CallList, target: Target) -> dict[str, str]:
     prototypes += [any_panel_prototype(name, tile.packing) for name, (tile, _) in own.items()]
     for name in own:
         hooks = [f"void {name}_{each}(void)" for each in ("setup", "teardown")]
-        prototypes += [*hooks, f"void enter_{name}(void)"]
+        prototypes += [*hooks, f"extern const struct tq_tile_hooks {name}_hooks"]
         files["tiles.c"].append(_HOOKS.format(*hooks, name=name))
     sources = {name: "\n".join(parts) for name, parts in files.items()}
     sources["tiles.h"] = header("tiles", (f"{each};" for each in prototypes))
@@ -98,15 +99,10 @@ def kernel_stack_bytes(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> 
     return stack_bytes(loops) + max(tiles, default=0)
 
 
-def with_set_up(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> tirx.PrimFunc:
+def hooks_of(kernel: Kernel, target: Target) -> str | None:
     """A kernel that calls a tile of the board's own does so between that tile's two hooks."""
     own = next((implement(target, shape)[0].function for shape in kernel.tiles), None)
-    if own is None:
-        return loops
-    enter, leave = (
-        tirx.Evaluate(tirx.call_extern("void", f)) for f in (f"enter_{own}", "tq_leave_tile")
-    )
-    return loops.with_body(tirx.stmt_seq(enter, loops.body, leave))
+    return own and f"{own}_hooks"
 
 
 def _order(shape: TileShape) -> tuple[str, int, int, int, str]:
