@@ -18,6 +18,7 @@ demo: setup
 test: setup lint
 	@scripts/require.sh llvm-mca >/dev/null
 	@scripts/require.sh verilator
+	@scripts/require.sh qemu-user >/dev/null
 	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: install-$(FROM)

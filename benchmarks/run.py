@@ -11,6 +11,7 @@ from emulator import emulator
 from forward import baseline, forward, fp32, harts, startup
 from generating import generating
 from harness import Harness, NotRunError
+from linux import linux
 from llama import llama
 from matrix_unit import matrix_unit
 from modes import modes, modes_timed, modes_untimed
@@ -41,6 +42,7 @@ DEFAULT = (
     large,
     vectors,
     emulator,
+    linux,
     yardstick,
     whole_token,
     shapes,

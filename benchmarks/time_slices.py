@@ -11,13 +11,16 @@ from tvm_qwen.runner.guest import Guest
 _SECONDS_FOR_EACH_GUEST = 0.25
 
 
-def in_turns(teams: Sequence[Sequence[Guest]], entry: str) -> list[list[float]]:
+def in_turns(
+    teams: Sequence[Sequence[Guest]], entry: str, rows: int = 1, calls: int = 1
+) -> list[list[float]]:
     """How long each guest took over `entry`, while its team had the machine and the rest stood."""
     guests = [guest for team in teams for guest in team]
     seconds = dict.fromkeys(guests, 0.0)
 
     def call(guest: Guest) -> float:
-        guest.call(entry)
+        for _ in range(calls):
+            guest.call(entry, rows)
         return time.monotonic()
 
     with ThreadPoolExecutor(len(guests)) as pool:

@@ -24,7 +24,7 @@ def speedup(
     name: str,
     rival: Package,
     ours: Package,
-    qemu: Path,
+    qemu: Path | None,
     turns: Turns,
     least: Mapping[str, float],
     *,

@@ -59,7 +59,7 @@ class AttentionPlan(NamedTuple):
             shape = packing, self.tile_rows, columns, panel
             paged = PagedShape(*shape, lines=packing.lhs_lines(depth), rhs_bits=16)
             # Only the scalar tile can run out of registers.
-            scalar = scalar_paged_tile(for_emulator=True)
+            scalar = scalar_paged_tile(takes_gp_and_tp=True)
             fits = packing != scalar.packing or scalar.source(paged)
             return paged if self.run > 1 and fits else TileShape(*shape)
 

@@ -53,11 +53,11 @@ class PagedShape(TileShape):
         return 32 // self.rhs_bits
 
 
-def _source(tile: TileShape, *, for_emulator: bool) -> str | None:
+def _source(tile: TileShape, *, takes_gp_and_tp: bool) -> str | None:
     assert isinstance(tile, PagedShape)
     if tile.columns % tile.cells_a_word:
         return None
-    routine = Routine(for_emulator=for_emulator)
+    routine = Routine(takes_gp_and_tp=takes_gp_and_tp)
     try:
         _body(routine, tile)
     except OutOfRegistersError:
@@ -116,6 +116,6 @@ def _split_narrow(r: Routine, word: str, cell: int, low: str, high: str) -> None
     r.emit(f"srai {high}, {word}, 48" if cell else f"sraiw {high}, {word}, 16")
 
 
-def scalar_paged_tile(*, for_emulator: bool) -> Tile:
-    source, needs = partial(_source, for_emulator=for_emulator), frozenset({"riscv64"})
-    return Tile(Packing.usual(FIXED), source, "assembly", needs, for_emulator=for_emulator)
+def scalar_paged_tile(*, takes_gp_and_tp: bool) -> Tile:
+    source, needs = partial(_source, takes_gp_and_tp=takes_gp_and_tp), frozenset({"riscv64"})
+    return Tile(Packing.usual(FIXED), source, "assembly", needs, takes_gp_and_tp=takes_gp_and_tp)

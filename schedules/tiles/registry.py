@@ -41,6 +41,7 @@ def _usable(target: Target, format: Format) -> list[Tile]:
             and tile.needs <= has
             and tile.vlen in (None, target.vlen)
             if target.is_emulator or not tile.for_emulator
+            if target.lends_gp_and_tp or not tile.takes_gp_and_tp
         ),
         portable(Packing.usual(format)),
     ]
@@ -118,7 +119,7 @@ def paged_tiles(target: Target, shape: PagedShape) -> list[Tile]:
     if best.vlen:
         tile = vector_paged_tile(best.vlen, shape.rhs_bits)
     else:
-        tile = scalar_paged_tile(for_emulator=target.is_emulator)
+        tile = scalar_paged_tile(takes_gp_and_tp=target.lends_gp_and_tp)
     serves = not best.size and tile.packing == shape.packing and target.isa in tile.needs
     return [tile] if serves and tile.source(shape) else []
 

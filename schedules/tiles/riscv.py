@@ -45,11 +45,11 @@ _WIDE_COLUMNS = 512
 _COLUMNS = (*range(1, 13), 14, 16, 20, 24, 28, 32)
 
 
-def _assembly(body: _Body, tile: TileShape, *, for_emulator: bool) -> str | None:
+def _assembly(body: _Body, tile: TileShape, *, takes_gp_and_tp: bool) -> str | None:
     """None for a tile that is better left to the C compiler, such as one too large."""
     if tile.columns % tile.packing.column_multiple:
         return None
-    routine = Routine(for_emulator=for_emulator)
+    routine = Routine(takes_gp_and_tp=takes_gp_and_tp)
     routine.emit(
         f"li {routine.t0}, {tile.height * WORD}",
         f"mul {END}, {END}, {routine.t0}",
@@ -84,9 +84,9 @@ def _lines_held(words: int) -> int:
     return 2 if 2 * words <= _PAIRS_IN_HOST_REGISTERS else 1
 
 
-def _int32_costs() -> dict[Size, float]:
+def _int32_costs(registers: int) -> dict[Size, float]:
     """In pairs of products, for the sizes that leave registers for three loads in a run."""
-    costs, for_data = {}, Routine(for_emulator=True).free - 1  # one is a temporary
+    costs, for_data = {}, registers - 1  # one is a temporary
     for rows, columns in itertools.product(range(1, _MOST_ROWS + 1), _COLUMNS):
         held, passing = sorted((rows, columns))
         room = (for_data - rows * columns) // _lines_held(held) - 2 * held
@@ -241,10 +241,10 @@ def assembly_tiles(
     format: Format,
     body: _Body,
     default_size: Callable[[int, int], Size],
-    costs: Mapping[Size, float] | None = None,
+    costs: Callable[[int], Mapping[Size, float]] = lambda registers: {},
     on_chips: Size | None = None,
 ) -> list[Tile]:
-    """One for the emulated boards, which the `costs` are of, and one within the psABI.
+    """Two for QEMU, which the `costs` are of, and one for chips. Only the first leaves the psABI.
 
     A chip pays for each move to or from a float register, so `on_chips` is a smaller size.
     """
@@ -259,15 +259,21 @@ def assembly_tiles(
     def chip_size(rows: int, columns: int) -> Size:
         return (min(rows, on_chips[0]), on_chips[1]) if on_chips else default_size(rows, columns)
 
-    emulated, chip = (partial(_assembly, body, for_emulator=each) for each in (True, False))
-    return [
-        tile(emulated, for_emulator=True, costs=costs or {}, default_size=default_size),
-        tile(chip, default_size=chip_size),
-    ]
+    def emulated(takes_gp_and_tp: bool) -> Tile:
+        return tile(
+            partial(_assembly, body, takes_gp_and_tp=takes_gp_and_tp),
+            for_emulator=True,
+            takes_gp_and_tp=takes_gp_and_tp,
+            costs=costs(Routine(takes_gp_and_tp=takes_gp_and_tp).free),
+            default_size=default_size,
+        )
+
+    chip = tile(partial(_assembly, body, takes_gp_and_tp=False), default_size=chip_size)
+    return [emulated(True), emulated(False), chip]
 
 
 TILES = [
-    *assembly_tiles(FIXED, _int32_body, _int32_size, _int32_costs(), on_chips=(3, 4)),
-    *assembly_tiles(WINOGRAD, _int32_body, _int32_size, _int32_costs(), on_chips=(3, 4)),
+    *assembly_tiles(FIXED, _int32_body, _int32_size, _int32_costs, on_chips=(3, 4)),
+    *assembly_tiles(WINOGRAD, _int32_body, _int32_size, _int32_costs, on_chips=(3, 4)),
     *assembly_tiles(INT8, _int8_body, _int8_size, on_chips=(2, 8)),
 ]

@@ -110,7 +110,7 @@ class _Writer:
         self.masks = {offset: r.take(1)[0] for offset in sorted({p.offset for p in self.picks})}
         self.flip, self.scales, self.slot, self.fields, self.lane = r.take(5)
         # The end of the sums. Two rows of bytes leave no register for it within the psABI.
-        self.last = r.take(1)[0] if r.for_emulator or tile.rows == 1 else None
+        self.last = r.take(1)[0] if r.takes_gp_and_tp or tile.rows == 1 else None
         self.words = r.take(max(self.piece_lines, 4))
         self.dots = [r.take(tile.rows) for _ in range(2)]
         self.line, self.group_bytes = tile.panel * 4, self.lhs.run_lines * tile.height * WORD

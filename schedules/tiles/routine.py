@@ -7,7 +7,7 @@ from contextlib import contextmanager
 SUMS, LHS, RHS, LINES = "a0", "a1", "a2", "a3"
 _SCRATCH = [*(f"t{n}" for n in range(7)), "a4", "a5", "a6", "a7"]
 _SAVED = [*(f"s{n}" for n in range(12)), "ra"]
-# The psABI lets an interrupt or signal handler count on these. An emulated board has neither.
+# The psABI lets an interrupt or signal handler count on these. Our own bare QEMU has neither.
 _RESERVED = ["gp", "tp"]
 _FLOAT_SCRATCH = [*(f"ft{n}" for n in range(12)), *(f"fa{n}" for n in range(8))]
 _FLOAT_SAVED = [f"fs{n}" for n in range(12)]
@@ -23,10 +23,10 @@ class OutOfRegistersError(Exception):
 class Routine:
     """Instructions, and the registers that they have taken."""
 
-    def __init__(self, *, for_emulator: bool = False) -> None:
+    def __init__(self, *, takes_gp_and_tp: bool = False) -> None:
         self.lines: list[str] = []
-        self.for_emulator = for_emulator
-        self._integers = [*_SCRATCH, *_SAVED, *(_RESERVED if for_emulator else ())]
+        self.takes_gp_and_tp = takes_gp_and_tp
+        self._integers = [*_SCRATCH, *_SAVED, *(_RESERVED if takes_gp_and_tp else ())]
         self._floats = [*_FLOAT_SCRATCH, *_FLOAT_SAVED]
         self._used: set[str] = set()
         self.t0, self.t1 = self.take(2)

@@ -67,6 +67,8 @@ class Tile:
     vlen: int | None = None
     # Whether it is made for QEMU's speed and not for a chip's, and so serves no user's board.
     for_emulator: bool = False
+    # Whether it leaves the psABI for two more registers.
+    takes_gp_and_tp: bool = False
     # None is any; a tile that has a size makes every plan take it.
     size: Size | None = None
     # The sizes that it is made for, each with the relative cost of a call.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tvm_qwen.api import cache
-from tvm_qwen.runner.qemu import find_qemu, qemu_version, qemu_version_text
+from tvm_qwen.runner.qemu import find_qemu, find_user_mode, qemu_version, qemu_version_text
 from tvm_qwen.system import user_cache
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.host_limits import usable_cores, usable_memory
@@ -71,6 +71,7 @@ def doctor(
         "QEMU": lambda: _qemu(qemu),
         "vectors": lambda: _vectors(cc, qemu),
         "boards": lambda: _boards(qemu),
+        "Linux": _linux,
         "RTL": _rtl,
         "cycle model": _cycle_model,
         "machine": lambda: f"{counted(usable_cores(), 'core')}, {size_text(usable_memory())}",
@@ -136,7 +137,7 @@ def _boards(qemu: str | os.PathLike[str] | None) -> str:
     for name in built_in_boards():
         spec = load_board(name).spec
         firmware = spec.platform.firmware
-        if spec.rtl:  # it has a check of its own
+        if spec.rtl or spec.boot == "linux":  # each has a check of its own
             continue
         if spec.qemu and spec.qemu.machine not in machines:
             missing.append(f"{name} needs QEMU's machine {spec.qemu.machine}")
@@ -160,6 +161,15 @@ def _vectors(cc: str | None, qemu: str | os.PathLike[str] | None) -> str:
     if () < version < (10, 0):
         return "--vlen works, but QEMU runs it slower than scalar code before 10.0"
     return "--vlen works"
+
+
+def _linux() -> str:
+    """What would run --target linux. Compiling needs nothing, so nothing here is a failure."""
+    try:
+        program = find_user_mode()
+        return f"QEMU {qemu_version_text(program)}, {program}" if program else "this machine"
+    except TvmQwenError as error:
+        return f"none: {error}"
 
 
 def _rtl() -> str:

@@ -221,11 +221,15 @@ class Board:
     @property
     def is_emulator(self) -> bool:
         """A built-in board is one of QEMU's machines. A user's own stands for their chip."""
-        return self.is_built_in and self.spec.qemu is not None
+        return self.is_built_in and self._runs_on_qemu
+
+    @property
+    def _runs_on_qemu(self) -> bool:
+        return self.spec.qemu is not None or (self.spec.is_riscv and self.platform.is_hosted)
 
     def default_numerics(self, mtune: str | None = None) -> Literal["fixed", "fp32"]:
         """`fixed` is quick under QEMU. On a chip it is slow, unless the chip has a tile for it."""
-        is_chip = self.spec.is_riscv and (self.spec.qemu is None or mtune or self.spec.mtune)
+        is_chip = self.spec.is_riscv and (not self._runs_on_qemu or mtune or self.spec.mtune)
         has_tile = any(tile.format == "fixed" for tile in self.tiles)
         return "fp32" if is_chip and not has_tile else "fixed"
 
@@ -254,7 +258,8 @@ class Board:
         own = self.own_files()
         starts_as_ours = "start.S" not in own or _STARTS_AS_OURS.search(own["start.S"].read_bytes())
         parts = [name for name in self.platform.sources if name != "stack_check" or starts_as_ours]
-        parts += ["emulator"] * self.is_emulator + ["uart16550"] * bool(self.spec.uart)
+        parts += ["emulator"] * (self.is_emulator and not self.platform.is_hosted)
+        parts += ["uart16550"] * bool(self.spec.uart)
         named = [resources.folder("board") / name for name in parts]
         common = [path for each in named for path in (_sources(each) if each.is_dir() else [each])]
         return {path.name: path for path in common} | own

@@ -66,6 +66,11 @@ class Target:
         return self.board.is_emulator and self.mtune is None
 
     @property
+    def lends_gp_and_tp(self) -> bool:
+        """Whether a tile may take them, since no signal or interrupt will come and need them."""
+        return self.is_emulator and not self.board.platform.is_hosted
+
+    @property
     def tiles(self) -> tuple[BoardTile, ...]:
         """Those that the board brings. schedules/tiles/registry.py adds the built-in ones."""
         return self.board.tiles
