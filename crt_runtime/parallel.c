@@ -31,6 +31,8 @@ static _Atomic uint32_t let_go = UINT32_MAX;
 static uint64_t busy_time[TQ_MAX_HARTS]; /* in tasks */
 static uint64_t lead_idle_time;
 
+__attribute__((weak)) uint32_t tq_hart_count(void) { return (uint32_t)tq_config.harts; }
+
 static uint64_t now(void) { return launch.clock ? launch.clock() : 0; }
 
 /* The number of a task of this launch, or a negative one if none is left. */
@@ -62,7 +64,7 @@ void TVMBackendParallelLaunch(tq_task task, void *closure, int64_t task_count) {
   launch.closure = closure;
   launch.first_ticket = issued;
   issued += task_count;
-  for (uint32_t hart = 1; hart < tq_config.harts && hart < task_count; hart++) tq_board_ring(hart);
+  for (uint32_t hart = 1; hart < tq_hart_count() && hart < task_count; hart++) tq_board_ring(hart);
   run_tasks(LEAD);
 
   uint64_t start = now();
@@ -73,11 +75,11 @@ void TVMBackendParallelLaunch(tq_task task, void *closure, int64_t task_count) {
 /* A hart that is late may still be in a boot loader that takes interrupts, so it gets a moment.
  * After that it is rung all the same, since it may be asleep short of tq_boot. */
 void tq_gather_harts(void) {
-  uint32_t others = (1u << tq_config.harts) - 2;
+  uint32_t others = (1u << tq_hart_count()) - 2;
   for (uint32_t spins = 0; spins < MOMENT && let_go & others; spins++) continue;
-  while (harts_ready != tq_config.harts - 1) {
+  while (harts_ready != tq_hart_count() - 1) {
     let_go = ~(1u << LEAD);
-    for (uint32_t hart = 1; hart < tq_config.harts; hart++) tq_board_ring(hart);
+    for (uint32_t hart = 1; hart < tq_hart_count(); hart++) tq_board_ring(hart);
     tq_board_sleep(LEAD);
   }
   let_go = UINT32_MAX;
@@ -96,7 +98,7 @@ _Noreturn void tq_work(uint32_t hart) {
   }
 }
 
-void tq_work_alone(bool is_alone) { tq_program.threads = is_alone ? 1 : (uint32_t)tq_config.harts; }
+void tq_work_alone(bool is_alone) { tq_program.threads = is_alone ? 1 : tq_hart_count(); }
 
 void tq_time_harts(uint64_t (*clock)(void)) { launch.clock = clock; }
 

@@ -38,6 +38,9 @@ struct tq_config {
 };
 extern const struct tq_config tq_config;
 
+/* The harts that take tasks: those of tq_config, unless the board decides at its start. */
+uint32_t tq_hart_count(void);
+
 /* The program's one context and its arenas, ready by the time that tq_main runs. */
 extern struct tq_context tq_program;
 #define tq_arenas (tq_program.memory)
