@@ -43,7 +43,7 @@ __attribute__((weak)) void tq_prepare_ram(void) {
   for (uint64_t index = 0; index < tq_chunk_count(); index++) {
     if (tq_chunk_is_sound(index)) continue;
     int64_t offset = (int64_t)tq_chunk(index).offset;
-    tq_explain("the weights in RAM are missing or wrong");
+    tq_explain(tq_config.wrong_weights);
     tq_raise((struct tq_fault_report){.fault = TQ_FAULT_WEIGHTS, .detail = offset});
   }
 }

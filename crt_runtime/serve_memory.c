@@ -11,12 +11,15 @@ static bool holds(struct tq_region region, struct tq_region part) {
 }
 
 /* Never the image, the stacks, or a hole of the board's between two weights. */
-static bool is_open_to_host(struct tq_region part) {
+static bool is_open_to_host(struct tq_region part, bool to_write) {
   const struct tq_config *c = &tq_config;
-  bool is_open = holds(c->monitor, part) || holds(c->io, part) || holds(c->state, part) ||
-                 holds(c->workspace, part) || holds(c->chunks.hashes, part);
-  for (uint64_t i = 0; i < c->chunks.span_count; i++) is_open |= holds(c->chunks.spans[i], part);
-  return is_open;
+  bool is_in_weights = holds(c->chunks.hashes, part);
+  for (uint64_t i = 0; i < c->chunks.span_count; i++) {
+    is_in_weights |= holds(c->chunks.spans[i], part);
+  }
+  if (is_in_weights) return !(to_write && c->weights_are_read_only);
+  return holds(c->monitor, part) || holds(c->io, part) || holds(c->state, part) ||
+         holds(c->workspace, part);
 }
 
 void tq_serve_read(const struct tq_frame *frame) {
@@ -24,7 +27,7 @@ void tq_serve_read(const struct tq_frame *frame) {
   if (!tq_unpack(frame, &part, sizeof part)) return;
   if (part.size > TQ_MAX_PAYLOAD) {
     tq_refuse(TQ_REFUSED_ARGUMENTS);
-  } else if (!is_open_to_host(part)) {
+  } else if (!is_open_to_host(part, false)) {
     tq_refuse(TQ_REFUSED_ADDRESS);
   } else {
     tq_send(TQ_FRAME_DONE, tq_board_ram() + part.offset, (uint16_t)part.size);
@@ -39,7 +42,7 @@ void tq_serve_write(const struct tq_frame *frame) {
   }
   __builtin_memcpy(&part.offset, frame->payload, sizeof part.offset);
   part.size = frame->length - sizeof part.offset;
-  if (!is_open_to_host(part)) {
+  if (!is_open_to_host(part, true)) {
     tq_refuse(TQ_REFUSED_ADDRESS);
     return;
   }

@@ -23,9 +23,12 @@ __cyg_profile_func_enter_bare:
 1:
   ret
 2:
-/* A program may have stacks of its own in the image, or its own use for the scratch register. */
-  ld t2, end_of_image
-  bleu sp, t2, 1b
+/* A program may have stacks of its own in the image, or its own use for the scratch register. Ours
+ * may lie in a memory below the image. */
+  ld t3, end_of_image
+  bltu t2, t3, 3f
+  bleu sp, t3, 1b
+3:
   lla t2, _start
   li t3, BOARD_FIRMWARE_BYTES
   sub t2, t2, t3

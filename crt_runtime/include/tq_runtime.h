@@ -10,7 +10,7 @@
 #define TQ_MAX_HARTS 16
 #define TQ_BUNDLE_ID_BYTES 16
 
-/* A part of RAM, counted from its start. */
+/* A part of any memory, counted from the start of RAM. Below RAM, the offset wraps around. */
 struct tq_region {
   uint64_t offset;
   uint64_t size;
@@ -35,6 +35,8 @@ struct tq_config {
   uint8_t bundle_id[TQ_BUNDLE_ID_BYTES];
   uint8_t image_id[16];
   struct tq_chunks chunks;
+  bool weights_are_read_only;
+  const char *wrong_weights; /* what to tell the user of them */
 };
 extern const struct tq_config tq_config;
 
@@ -66,7 +68,7 @@ enum tq_system_fault {
   TQ_FAULT_ARITHMETIC = 20,     /* detail: an `enum tq_looseness` */
   TQ_FAULT_TILE = 21,           /* tq_explanation names it */
   TQ_FAULT_VECTORS = 22,        /* detail: the bits in a vector register found, or 0 */
-  TQ_FAULT_WEIGHTS = 23,        /* detail: the offset in RAM of the first wrong chunk */
+  TQ_FAULT_WEIGHTS = 23,        /* detail: the offset from RAM of the first wrong chunk */
 };
 
 /* The first way in which this build's floating point departs from IEEE 754, if any. */

@@ -102,6 +102,10 @@ class Inspection:
             "workspace_bytes": memory_map.workspace.size,
             "memory_bytes": memory_map.used_bytes,
             "memory_map": msgspec.to_builtins(memory_map.regions),
+            "memories": [
+                msgspec.to_builtins(memory) | {"used_bytes": memory_map.bytes_in(memory)}
+                for memory in memory_map.memories
+            ],
             "kernels": json.loads(msgspec.json.encode(self.kernels)),
             "tools": self.package and self.package.metadata.tools,
             **({"estimate": self.estimate.to_json()} if self.estimate else {}),
@@ -208,7 +212,7 @@ def _estimate(
         board, found.memory_map.harts, core, is_named=bool(found.options.get("mtune"))
     )
     computes = chip.clock_hz and (chip.core or chip.macs_per_cycle)
-    if report is not None and not (computes and chip.memory_bytes_per_second):
+    if report is not None and not (computes and chip.rate_of("weights")):
         raise InputError(
             "--report needs --mtune, --clock-hz and --memory-bytes-per-second; give those too"
         )

@@ -1,11 +1,11 @@
-"""Whether a model may outgrow its RAM, and the flags that make one fit that has.
+"""Whether a model may outgrow its memory, and the flags that make one fit that has.
 
 Each way that is offered has been planned in full, as if every matrix had to be balanced, so no
 weight needs to be read for it to hold.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,11 @@ from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.text import flag, mib_text
-from tvm_qwen.target.memory_map import MemoryMap, OutOfRamError
+from tvm_qwen.target.board import RAM
+from tvm_qwen.target.demand import Demand, DoesNotFitError
+from tvm_qwen.target.memory_map import MemoryMap
 
-# Plans a model's memory with the balances that it is given, or raises OutOfRamError.
+# Plans a model's memory with the balances that it is given, or raises DoesNotFitError.
 Mapper = Callable[[Model, CompileOptions, Balancer], MemoryMap]
 
 # A board with this many times the bytes of the weights is not worth planning for twice.
@@ -33,36 +35,48 @@ _STAGE = "Looking for flags that fit"
 
 
 def check_early(model: Model, options: CompileOptions, plan: Mapper) -> None:
-    """Raises OutOfRamError for a model that is too large even if nothing has to be balanced."""
+    """Raises DoesNotFitError for a model that is too large even if nothing has to be balanced."""
     weights = {each.name: each for entry in model.entries for each in entry.weights.values()}
     ample = _AMPLE * sum(weight.nbytes for weight in weights.values())
-    if (
-        options.flags["memory"] is not None
-        or options.resolve_target().board.spec.ram.max_bytes < ample
-    ):
+    board = options.resolve_target().board.spec
+    least = min([board.ram.max_bytes, *(memory.size for memory in board.memory)])
+    if options.flags["memory"] is not None or least < ample:
         plan(model, options, lambda matrix, format: None)
 
 
 def advice(
-    model: Model, options: CompileOptions, plan: Mapper, refusal: OutOfRamError, progress: Progress
+    model: Model,
+    options: CompileOptions,
+    plan: Mapper,
+    refusal: DoesNotFitError,
+    progress: Progress,
 ) -> str:
-    search = _Search(model, options, plan, refusal.limit)
-    modes, ways = [options.flags["numerics"], *_smaller_modes(options.flags["numerics"])], []
+    search = _Search(model, options, plan)
+    modes = [options.flags["numerics"], *_smaller_modes(options.flags["numerics"])]
+    ways: list[_Way] = []
     for done, mode in enumerate(modes):
         progress.advance(_STAGE, done, len(modes), mode)
         # Another mode may not go with the other flags.
         with contextlib.suppress(InputError):
-            first = search.attempt({"numerics": mode}) if done else _Way({}, refusal.plan, False)
-            if (way := search.with_less_cache(first)).fits:
+            first = (
+                search.attempt({"numerics": mode}) if done else _Way({}, overfull=refusal.overfull)
+            )
+            way = search.with_less_cache(first)
+            # Smaller weights buy nothing where the cache lies in another memory.
+            if way.fits and not any(way.cache_flags == each.cache_flags for each in ways):
                 ways.append(way)
-                if way.flags.keys() <= {"numerics", "cache_bits"}:
+                if way.cache_flags.keys() <= {"cache_bits"}:
                     break
     progress.advance(_STAGE, len(modes), len(modes))
     if ways:
         return f"it fits with {', or with '.join(map(str, ways))}"
     if "language_model" in model.extras:
-        return "no --numerics or smaller cache makes it fit"
-    return "no --numerics makes it fit at these input shapes"
+        verdict = "no --numerics or smaller cache makes it fit"
+    else:
+        verdict = "no --numerics makes it fit at these input shapes"
+    if names := [each.memory for each in refusal.overfull if each.memory != RAM]:
+        verdict += f", so take something out of the `holds` of {' and '.join(names)} in board.toml"
+    return verdict
 
 
 def _smaller_modes(numerics: str) -> list[str]:
@@ -75,12 +89,28 @@ def _smaller_modes(numerics: str) -> list[str]:
 @dataclass(frozen=True)
 class _Way:
     flags: Mapping[str, Any]
-    plan: MemoryMap
-    fits: bool
+    ram_bytes: int = 0
+    overfull: Sequence[Demand] = ()
+
+    @property
+    def fits(self) -> bool:
+        return not self.overfull
+
+    @property
+    def cache_flags(self) -> dict[str, Any]:
+        return {name: value for name, value in self.flags.items() if name != "numerics"}
+
+    @property
+    def cache_share(self) -> float:
+        """What would fit of the cache. It is 0 where cutting that is of no use."""
+        match self.overfull:
+            case [only] if only.excess < (cache := only.parts.get("state", 0)):
+                return 1 - only.excess / cache
+        return 0
 
     def __str__(self) -> str:
         words = " ".join(f"{flag(name)} {value}" for name, value in self.flags.items())
-        return f"{words} ({mib_text(self.plan.ram.size)})"
+        return f"{words} ({mib_text(self.ram_bytes)} of RAM)"
 
 
 @dataclass(frozen=True)
@@ -88,26 +118,25 @@ class _Search:
     model: Model
     options: CompileOptions
     plan: Mapper
-    limit: int
 
     def attempt(self, flags: Mapping[str, Any]) -> _Way:
         options, model = self.options.replace(**flags), self.model
         if model.resized and flags.keys() & {"max_length", "cache_blocks"}:
             model = model.resized(options)
         try:
-            return _Way(flags, self.plan(model, options, _always_uneven()), True)
-        except OutOfRamError as error:
-            return _Way(flags, error.plan, False)
+            return _Way(flags, self.plan(model, options, _always_uneven()).ram.size)
+        except DoesNotFitError as error:
+            return _Way(flags, overfull=error.overfull)
 
     def with_less_cache(self, way: _Way) -> _Way:
         """Gives up its low bits first, then room for a batch, and then context."""
-        if self.options.flags["cache_bits"] == 32 and self._share_that_fits(way) > 0:
+        if self.options.flags["cache_bits"] == 32 and way.cache_share > 0:
             way = self.attempt({**way.flags, "cache_bits": 16})
         if not self.model.resized:
             return way
         facts = self.model.extras["language_model"]
         blocks = facts["cache_blocks"]
-        while blocks := int(blocks * self._share_that_fits(way)):
+        while blocks := int(blocks * way.cache_share):
             flags = dict(way.flags)
             if blocks < blocks_for(facts["max_length"]):
                 flags["max_length"] = blocks * BLOCK_TOKENS
@@ -115,11 +144,6 @@ class _Search:
                 flags["cache_blocks"] = blocks
             way = self.attempt(flags)
         return way
-
-    def _share_that_fits(self, way: _Way) -> float:
-        """Of the cache of a way that does not fit. It is 0 where cutting that is of no use."""
-        excess, cache = way.plan.ram.size - self.limit, way.plan.state.size
-        return 0 if way.fits or excess >= cache else 1 - excess / cache
 
 
 def _always_uneven() -> Balancer:

@@ -40,7 +40,8 @@ from tvm_qwen.schedules.choices import Choice, Overridden, Planner, TaskKey
 from tvm_qwen.schedules.rules import Rule
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
-from tvm_qwen.target.memory_map import MemoryMap, OutOfRamError, plan_memory
+from tvm_qwen.target.demand import DoesNotFitError
+from tvm_qwen.target.memory_map import MemoryMap, plan_memory
 from tvm_qwen.target.target import Target
 from tvm_qwen.target.toolchain import Toolchain, write_tree
 
@@ -129,7 +130,7 @@ def design(
         is_outline = model.checkpoint and model.checkpoint.is_outline
         balancer = (lambda matrix, format: None) if is_outline else None
         return _design(model, options, rules, progress, planner, given, balancer)
-    except OutOfRamError as error:
+    except DoesNotFitError as error:
         raise InputError(
             f"{error}; {budget.advice(model, options, plan, error, progress)}"
         ) from None

@@ -1,7 +1,10 @@
 """A package whose entries are written in C, on the runtime and flags that models get."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from tvm_qwen.compiler.codegen.image import build_package
 from tvm_qwen.package.package import Package
@@ -36,12 +39,14 @@ def c_package(
     table = ", ".join(f"{{run_{entry.name}, {entry.max_rows}}}" for entry, _ in entries)
     lines.append(f"const struct tq_entry tq_entries[] = {{{table}}};")
     lines.append(f"const uint32_t tq_entry_count = {len(entries)};\n")
+    # A test or a yardstick asks for nothing but RAM.
+    board = replace(toolchain.board, spec=msgspec.structs.replace(toolchain.board.spec, memory=()))
     return build_package(
         output,
         program=Program(tuple(entry for entry, _ in entries), *arenas),
         sources={**files, "model.c": "\n".join(lines)},
         weights=[],
-        memory_map=plan_memory(toolchain.board, harts, [], *arenas),
+        memory_map=plan_memory(board, harts, [], *arenas),
         toolchain=toolchain,
         options={"harts": harts, "mtune": toolchain.cpu.tune},
     )

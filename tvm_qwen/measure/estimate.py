@@ -2,7 +2,8 @@
 
 A kernel takes as long as the slower of its arithmetic and its reading. The first is its modelled
 cycles, or else its products at a rate that the user gives. The second is one reading of each weight
-and cached token that a step needs, as the package stores it.
+and cached token that a step needs, as the package stores it and at the rate of the memory that
+holds it.
 """
 
 import dataclasses
@@ -41,10 +42,17 @@ class Work:
     # Read from the weights and a graph's inputs, and from the cache.
     weight_bytes: int = 0
     cache_bytes: int = 0
+    # The inputs' part of `weight_bytes`.
+    input_bytes: int = 0
 
     @property
     def bytes(self) -> int:
         return self.weight_bytes + self.cache_bytes
+
+    @property
+    def bytes_by_source(self) -> dict[str, int]:
+        weights = self.weight_bytes - self.input_bytes
+        return {"weights": weights, "cache": self.cache_bytes, "inputs": self.input_bytes}
 
     def __add__(self, other: "Work") -> "Work":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
@@ -80,8 +88,9 @@ class KernelWork:
             seconds["compute"] = sum(shared) / chip.clock_hz
         elif chip.clock_hz and chip.macs_per_cycle:
             seconds["compute"] = self.work.macs / chip.macs_per_cycle / chip.clock_hz
-        if chip.memory_bytes_per_second:
-            seconds["memory"] = self.work.bytes / chip.memory_bytes_per_second
+        reads = [(size, chip.rate_of(source)) for source, size in self.work.bytes_by_source.items()]
+        if known := [size / rate for size, rate in reads if rate]:
+            seconds["memory"] = sum(known)
         return seconds
 
     def bound(self, chip: Chip) -> Bound | None:
@@ -243,7 +252,8 @@ def estimate_of(
     def phase(tokens: int, steps: Sequence[Step]) -> Phase:
         calls = [call for step in steps for call in _calls(step, definitions)]
         if workload.vocab_size is None:
-            inputs = Work(weight_bytes=sum(tensor.nbytes for tensor in steps[0].entry.inputs))
+            size = sum(tensor.nbytes for tensor in steps[0].entry.inputs)
+            inputs = Work(weight_bytes=size, input_bytes=size)
             calls[:1] = [first._replace(work=first.work + inputs) for first in calls[:1]]
         elif costs:
             calls.append(_Call(SAMPLER, SAMPLER, range(1), Work()))

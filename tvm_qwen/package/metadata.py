@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -21,7 +21,7 @@ JSON = Any
 
 FORMAT = "tvm-qwen package"
 # Version 2 added `vlen`, the weights' hashes, and `image_id` with the protocol that it stands for.
-# Version 3 added operators to kernels.json that no earlier release can read.
+# Version 3 added operators to kernels.json that no earlier release can read, and memories.
 FORMAT_VERSION = 3
 METADATA, IMAGE, WEIGHTS = "metadata.json", "model.elf", "weights.bin"
 # The key of the extras that holds the options of --cc.
@@ -34,6 +34,24 @@ _SEAL = re.compile(rb',\n "checksum": "([0-9a-f]{32})"\n}\n\Z')
 
 class NewerFormatError(SchemaError):
     """The package is sound, for all we know, but a later release wrote it."""
+
+
+class Picture(NamedTuple):
+    """A file that holds the bytes of a guest's memory from an address on."""
+
+    name: str
+    address: int
+
+
+def dense_weights(memory_map: MemoryMap) -> Picture:
+    """The weights region alone. Its name carries the address, so that the two cannot part."""
+    return Picture(f"weights-{memory_map.weights.address:#x}.bin", memory_map.weights.address)
+
+
+def weights_file(memory_map: MemoryMap) -> Picture:
+    """Where a package keeps the weights: in the picture of RAM, if they lie there."""
+    is_in_ram = memory_map.ram.contains(memory_map.weights)
+    return Picture(WEIGHTS, memory_map.ram.address) if is_in_ram else dense_weights(memory_map)
 
 
 @dataclass(frozen=True)
@@ -66,11 +84,26 @@ class Metadata:
         require(
             self.files[WEIGHTS].size == self.memory_map.ram.size, f"{WEIGHTS} is not RAM's size"
         )
+        is_as_board = {*self.memory_map.memories} <= {*self.board.memory}
+        require(is_as_board, "the memory map has a memory that the board lacks")
+        if apart := self.weights_apart:
+            listed = self.files.get(apart.name)
+            is_whole = listed and listed.size == self.memory_map.weights.size
+            require(is_whole, f"files must list {apart.name}, with the size of the weights")
         require(self.program.entries, "the program has no entry")
         for entry in self.program.entries:
             results = (call.result for call in entry.calls if call.result)
             for tensor in (*entry.inputs, *entry.outputs, *results):
                 self.address_of(tensor)
+
+    @property
+    def weights_file(self) -> Picture:
+        return weights_file(self.memory_map)
+
+    @property
+    def weights_apart(self) -> Picture | None:
+        """What a machine must load beside the picture of RAM."""
+        return self.weights_file if self.weights_file.name != WEIGHTS else None
 
     def address_of(self, tensor: Tensor) -> int:
         """Where a tensor lies in the guest, once it is known to fit its arena."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_qwen.package.checksum import Checksum, checksum
-from tvm_qwen.package.metadata import JSON, METADATA, WEIGHTS, Metadata, NewerFormatError, parse
+from tvm_qwen.package.metadata import JSON, METADATA, Metadata, NewerFormatError, parse
 from tvm_qwen.package.program import Program
 from tvm_qwen.system.errors import InputError, TvmQwenError, reading
 from tvm_qwen.system.schema import SchemaError
@@ -97,13 +97,14 @@ def _open_but_for_weights(folder: Path) -> Package:
     with reading(folder):
         metadata = read_metadata(folder)
         for name, expected in metadata.files.items():
-            _verify(folder, name, expected, by_size_alone=name == WEIGHTS)
+            _verify(folder, name, expected, by_size_alone=name == metadata.weights_file.name)
     return Package(folder, metadata)
 
 
 def _verify_weights(package: Package) -> None:
+    name = package.metadata.weights_file.name
     with reading(package.path):
-        _verify(package.path, WEIGHTS, package.metadata.files[WEIGHTS])
+        _verify(package.path, name, package.metadata.files[name])
 
 
 def read_metadata(folder: Path) -> Metadata:

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from tvm_qwen.package.metadata import Metadata
 from tvm_qwen.system.errors import InputError
-from tvm_qwen.target.board import BoardSpec, Qemu
+from tvm_qwen.target.board import BoardSpec, Qemu, Region
 from tvm_qwen.target.cpu import MATRIX_FEATURES, promised_length
-from tvm_qwen.target.memory_map import PLACEMENTS, Placement
+from tvm_qwen.target.memory_map import PLACEMENTS, MemoryMap, Placement
 
 # The machines whose RAM starts at `_RAM_BASE`, whatever a board says.
 _KNOWN_MACHINES = ("virt", "spike", "sifive_u", "microchip-icicle-kit", "shakti_c")
 _RAM_BASE = 0x8000_0000
+# What each has below its RAM. A longer RAM stands in for any memory above.
+_FLASH = {"virt": [Region(0x2000_0000, 0x400_0000)]}
+_SRAM = {"sifive_u": [Region(0x800_0000, 0x200_0000), Region(0x2000_0000, 0x1000_0000)]}
 
 # Before this version QEMU spells some extensions with a capital.
 _LOWER_CASE_SINCE = (8, 2)
@@ -60,23 +64,40 @@ def qemu_of(board: BoardSpec) -> Qemu:
 
 
 def machine_arguments(
-    metadata: Metadata, image: str, ram: str, ram_options: str, *, count_instructions: bool = False
+    metadata: Metadata,
+    image: str,
+    ram: str,
+    ram_options: str,
+    *,
+    folder: Path = Path(),
+    count_instructions: bool = False,
 ) -> list[str]:
-    """The options that boot `image` over the file `ram`, with no device but the board's own."""
+    """The options that boot `image` over the file `ram`, with no device but the board's own.
+
+    That file has the size of `qemu_ram`. `folder` has the package's files.
+    """
     board, memory_map = metadata.board, metadata.memory_map
+    size = memory_map.qemu_ram.size
     # Aligned, the host can map the file in huge pages, and weights stream with fewer TLB misses.
-    backend = f"memory-backend-file,id=ram,size={memory_map.ram.size},align=2M,{ram_options}"
+    backend = f"memory-backend-file,id=ram,size={size},align=2M,{ram_options}"
     arguments = [
         *("-machine", f"{qemu_of(board).machine},memory-backend=ram"),
-        *("-object", f"{backend},mem-path={ram.replace(',', ',,')}"),
-        *("-m", f"{memory_map.ram.size // 1024}K"),
+        *("-object", f"{backend},mem-path={_escaped(ram)}"),
+        *("-m", f"{size // 1024}K"),
         *("-smp", str(board.first_hart + memory_map.harts)),
         *("-bios", "default" if board.platform.firmware else "none", "-kernel", image),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"),
     ]
+    if apart := metadata.weights_apart:
+        file = _escaped(str(folder / apart.name))
+        arguments += ["-device", f"loader,file={file},addr={apart.address:#x},force-raw=on"]
     if count_instructions:
         return [*arguments, "-accel", "tcg,thread=single", "-icount", "shift=0,sleep=off"]
     return [*arguments, "-accel", "tcg,thread=multi"]
+
+
+def _escaped(path: str) -> str:
+    return path.replace(",", ",,")
 
 
 def memory_clash(metadata: Metadata, placement: Placement) -> str | None:
@@ -88,6 +109,8 @@ def memory_clash(metadata: Metadata, placement: Placement) -> str | None:
             f"{memory_map.ram.address:#x}; change that in board.toml, or run on a machine that "
             "has RAM there"
         )
+    if lack := _lacking_memory(memory_map, machine):
+        return lack
     region = memory_map.under_device_tree(placement)
     if region is None:
         return None
@@ -95,9 +118,26 @@ def memory_clash(metadata: Metadata, placement: Placement) -> str | None:
     clear = next((p.since for p in others if not memory_map.under_device_tree(p)), None)
     upgrade = f"use QEMU {clear[0]}.{clear[1]} or later, or " if clear else ""
     return (
-        f"would write its device tree at {placement.tree(memory_map.ram).address:#x}, over the "
-        f"{region} region; {upgrade}compile the model again, for a board with RAM to spare"
+        f"would write its device tree at {placement.tree(memory_map.qemu_ram).address:#x}, over "
+        f"the {region} region; {upgrade}compile the model again, for a board with RAM to spare"
     )
+
+
+def _lacking_memory(memory_map: MemoryMap, machine: str) -> str | None:
+    """So neither the loader nor the guest is ever pointed at one of the machine's devices."""
+    for part, region in memory_map.regions.items():
+        memory = memory_map.memory_of(part)
+        kind, usable = "writable memory", _SRAM.get(machine, [])
+        if part == "weights":
+            kind, usable = "memory", usable + _FLASH.get(machine, [])
+        if not any(each.contains(region) for each in (memory_map.qemu_ram, *usable)):
+            places = "".join(f"within {each.address:#x} to {each.end:#x}, " for each in usable)
+            return (
+                f"has no {kind} from {region.address:#x} to {region.end:#x} on its {machine} "
+                f"machine, where {memory.name} lies; in board.toml put that {places}"
+                f"{'or ' if places else ''}above RAM, or run on a machine that has it"
+            )
+    return None
 
 
 def extensions_in(image: bytes) -> list[str]:

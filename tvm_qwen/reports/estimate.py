@@ -70,10 +70,15 @@ def remarks(estimate: Estimate) -> list[str]:
         )
     elif limits:
         lines.append("Each rate is an upper bound: a model of the chip, and no measurement.")
+    lines += [
+        f"The memory that holds the {held} gives {rate / 1e6:,g} MB a second."
+        for held in ("weights", "cache")
+        if (rate := chip.bytes_per_second.get(held))
+    ]
     figures = {
         "--mtune (or --macs-per-cycle)": chip.core or chip.macs_per_cycle,
         "--clock-hz": chip.clock_hz,
-        "--memory-bytes-per-second": chip.memory_bytes_per_second,
+        "--memory-bytes-per-second": chip.rate_of("weights"),
     }
     if missing := [flag for flag, figure in figures.items() if not figure]:
         lines.append(
@@ -87,17 +92,18 @@ def write_report(folder: Path, model: str, estimate: Estimate) -> None:
     """The chip's clock and bandwidth must be known."""
     chip = estimate.decode.chip
     assert chip.clock_hz
-    assert chip.memory_bytes_per_second
+    bandwidth = chip.rate_of("weights")
+    assert bandwidth
     page = Page(f"{model} on {counted(chip.harts, 'hart')} of {chip.core or 'a chip'}")
     page.paragraph(
         f"The clock is {chip.clock_hz / 1e6:,g} MHz, and memory gives "
-        f"{chip.memory_bytes_per_second / 1e9:g} GB a second."
+        f"{bandwidth / 1e9:g} GB a second."
     )
     page.table(*summary_table(estimate)[::-1])
     page.paragraph(" ".join(remarks(estimate)))
 
     page.heading("Roofline")
-    page.chart(_roofline(estimate, chip.memory_bytes_per_second))
+    page.chart(_roofline(estimate, bandwidth))
     page.paragraph(
         "Each point is a kernel that multiplies. Memory binds those on the slope. The flat roof "
         "is the rate of the best kernel, were memory no limit."

@@ -3,7 +3,7 @@
 from tvm_qwen.system.text import size_text
 from tvm_qwen.target.memory_map import MemoryMap
 
-MEMORY_HEADER = ("region", "address", "size", "holds")
+MEMORY_HEADER = ("region", "in", "address", "size", "holds")
 _CONTENTS = {
     "image": "room for code and constants",
     "weights": "the weights",
@@ -23,7 +23,17 @@ def region_sizes(memory_map: MemoryMap) -> dict[str, int]:
 
 def memory_rows(memory_map: MemoryMap) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [
-        (name, f"{memory_map.regions[name].address:#x}", size_text(size), _CONTENTS[name])
+        (
+            name,
+            memory_map.memory_of(name).name,
+            f"{memory_map.regions[name].address:#x}",
+            size_text(size),
+            _CONTENTS[name],
+        )
         for name, size in region_sizes(memory_map).items()
     ]
-    return [*rows, ("total", "", size_text(memory_map.used_bytes), "")]
+    for memory in memory_map.memories:
+        used = size_text(memory_map.bytes_in(memory))
+        remark = f"of {size_text(memory.size)}" + ", read-only" * memory.read_only
+        rows.append(("total", memory.name, f"{memory.base:#x}", used, remark))
+    return [*rows, ("total", "", "", size_text(memory_map.used_bytes), "")]

@@ -8,7 +8,7 @@ import xxhash
 
 from tvm_qwen.compiler.frontend.hashes import model_hashes
 from tvm_qwen.package.checksum import checksum
-from tvm_qwen.package.metadata import IMAGE, METADATA, WEIGHTS
+from tvm_qwen.package.metadata import IMAGE, METADATA
 from tvm_qwen.reports import validation_text as summary
 from tvm_qwen.reports.charts import Point, Series, bar_chart, line_chart
 from tvm_qwen.reports.memory import MEMORY_HEADER, memory_rows, region_sizes
@@ -52,7 +52,10 @@ def publish(
             name: xxhash.xxh3_128_hexdigest(each.tobytes()) for name, each in inputs.items()
         },
         "package": {METADATA: checksum(package.path / METADATA).xxh3_128}
-        | {name: package.metadata.files[name].xxh3_128 for name in (IMAGE, WEIGHTS)},
+        | {
+            name: package.metadata.files[name].xxh3_128
+            for name in (IMAGE, package.metadata.weights_file.name)
+        },
     }
     ran_on = launcher_for(package.board, boot).tools(boot)
     tools = {"compiling": dict(package.metadata.tools), "validating": library_versions() | ran_on}

@@ -98,12 +98,16 @@ def split_command(template: str) -> list[str]:
 
 
 def command_for(template: str, package: Package) -> list[str]:
-    """Fills in {elf}, {ram_file}, {harts} and {ram_mib}, which is all that a package may give."""
+    """Fills in its own files and some numbers, which is all that a package may give."""
+    memory_map, weights = package.memory_map, package.metadata.weights_file
+    ram = memory_map.qemu_ram if package.board.qemu else memory_map.ram
     values = {
         "{elf}": str(package.path.absolute() / IMAGE),
         "{ram_file}": str(package.path.absolute() / WEIGHTS),
         "{harts}": str(package.board.first_hart + package.harts),
-        "{ram_mib}": str(-(-package.memory_map.ram.size // 2**20)),
+        "{ram_mib}": str(-(-ram.size // 2**20)),
+        "{weights_file}": str(package.path.absolute() / weights.name),
+        "{weights_address}": hex(weights.address),
     }
     names = re.compile("|".join(map(re.escape, values)))
     return [names.sub(lambda name: values[name[0]], word) for word in split_command(template)]

@@ -7,6 +7,7 @@ from tvm_qwen.package.program import Call, Program
 from tvm_qwen.runner.protocol import FAULT_REPORT, REFUSAL, Frame
 from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.text import one_line
+from tvm_qwen.target.board import Region
 
 # By `enum tq_fault` and `enum tq_system_fault`.
 _FAULTS = {
@@ -14,7 +15,7 @@ _FAULTS = {
     2: "a non-finite value ({value}) entered a MatMul{place}",
     3: "a non-finite value ({value}) came out of a MatMul{place}",
     4: "integer division of {detail} by zero{place}",
-    16: "hart {hart} trapped{place}: {cause} at pc {pc:#x}, with address {address:#x}",
+    16: "hart {hart} trapped{place}: {cause} at pc {pc:#x}, with address {address:#x}{absent}",
     17: "stack overflow on hart {hart}{place}: its {detail:,} bytes ran out at pc {pc:#x}",
     18: "the image was built for {harts} harts, but the machine has {detail}",
     19: "weights.bin does not belong to model.elf: its header differs at byte {detail}",
@@ -54,7 +55,7 @@ _REFUSALS = {
     1: "it arrived as a corrupt frame",
     2: "it does not expect that kind of frame",
     3: "its arguments are out of range",
-    4: "its address lies outside the weights and the arenas",
+    4: "its address lies outside the weights and the arenas, or is read-only",
 }
 
 
@@ -68,6 +69,8 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
     fault, hart, entry, call, detail, pc, address = Frame(frame.kind, report).unpack(FAULT_REPORT)
     explanation = one_line(words.decode(errors="replace"))
     place = describe_place(find_call(package.program, entry, call))
+    at = Region(address, 1)
+    memory = next((m for m in package.memory_map.memories if m.extent.contains(at)), None)
     return GuestError(
         _FAULTS.get(fault, "fault {fault} ({detail}){place}").format(
             fault=fault,
@@ -78,6 +81,7 @@ def fault_error(frame: Frame, package: Package) -> GuestError:
             vectors=f"registers of {detail} bits" if detail else "no vector unit",
             pc=pc,
             address=address,
+            absent=f"; check that the machine has {memory}" if memory else "",
             value=struct.unpack("<f", struct.pack("<I", detail & 0xFFFF_FFFF))[0],
             cause=dict(enumerate(_TRAP_CAUSES)).get(detail, f"cause {detail}"),
             option=_LOOSE_OPTIONS.get(detail, "an option of the C compiler"),

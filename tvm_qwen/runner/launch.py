@@ -54,7 +54,7 @@ from tvm_qwen.system.resources import version_of
 from tvm_qwen.system.text import counted, one_line, size_text
 from tvm_qwen.target.board import BoardSpec
 from tvm_qwen.target.memory_map import placement_in
-from tvm_qwen.target.simulator import VERILOG_LIBRARY, simulator
+from tvm_qwen.target.simulator import VERILOG_LIBRARY, lacking_memory, simulator
 from tvm_qwen.timing.plugin import plugin_arguments
 
 _MEMORY_ACCESS_SECONDS = 60
@@ -158,10 +158,11 @@ def _start_command(cleanup: contextlib.ExitStack, package: Package, launch: Laun
     line = process.stdout.fileno(), process.stdin.fileno()
     machine = ProcessMachine(f"--machine {one_line(command[0])}", line, command, process, log)
     ram, hint = package.memory_map.ram, "" if "{elf}" in template else ", which it does not name"
+    others = "".join(f", {memory}" for memory in package.memory_map.memories)
     machine.checklist = (
         f"check that the command boots {{elf}}{hint}, on a {package.board.name} with "
-        f"{size_text(ram.size)} of RAM at {ram.address:#x}, and that its standard input and "
-        "output are the UART; -v shows what it prints"
+        f"{size_text(ram.size)} of RAM at {ram.address:#x}{others}, and that its standard input "
+        "and output are the UART; -v shows what it prints"
     )
     return machine
 
@@ -183,12 +184,14 @@ def _start_qemu(cleanup: contextlib.ExitStack, package: Package, launch: Launch)
     # A private mapping keeps the guest's stores out of the package. Older versions of QEMU open
     # the file for writing all the same, so they get a copy of one that is read-only.
     ram, ram_options = str(folder / WEIGHTS), "share=off,reserve=off"
-    if not os.access(ram, os.W_OK, effective_ids=True):
-        if version >= _FIRST_QEMU_TO_MAP_READ_ONLY_FILES:
-            ram_options += ",readonly=on,rom=off"
-        else:
-            inherited.append(_copy_of_ram(cleanup, folder))
-            ram, ram_options = f"/dev/fd/{inherited[-1]}", "share=on"
+    size = package.memory_map.qemu_ram.size
+    is_writable = os.access(ram, os.W_OK, effective_ids=True)
+    can_map = is_writable or version >= _FIRST_QEMU_TO_MAP_READ_ONLY_FILES
+    if size > package.memory_map.ram.size or not can_map:
+        inherited.append(_copy_of_ram(cleanup, folder, size))
+        ram, ram_options = f"/dev/fd/{inherited[-1]}", "share=on"
+    elif not is_writable:
+        ram_options += ",readonly=on,rom=off"
 
     cycle_source, plugin = COUNTER, []
     if launch["count_cycles"]:
@@ -200,7 +203,9 @@ def _start_qemu(cleanup: contextlib.ExitStack, package: Package, launch: Launch)
     image = str(folder / IMAGE)
     command = [
         qemu,
-        *machine_arguments(package.metadata, image, ram, ram_options, count_instructions=count),
+        *machine_arguments(
+            package.metadata, image, ram, ram_options, folder=folder, count_instructions=count
+        ),
         *cpu_arguments(names, switches),
         *naming_arguments(version),
         *plugin,
@@ -312,11 +317,16 @@ def _linux_tools(boot: BootFlags) -> dict[str, str]:
 
 def _start_rtl(cleanup: contextlib.ExitStack, package: Package, launch: Launch) -> Machine:
     folder, delay = package.path.absolute(), launch.get("memory_delay") or 0
+    if lack := lacking_memory(package.memory_map):
+        raise InputError(f"{package.path}: {lack}")
     check_extensions(extensions_in((folder / IMAGE).read_bytes()))
     serial, theirs = map(cleanup.enter_context, socket.socketpair())
     harness, host = map(cleanup.enter_context, socket.socketpair())
-    ram, log = _copy_of_ram(cleanup, folder), _nameless_file(cleanup)
+    ram = _copy_of_ram(cleanup, folder, package.memory_map.ram_and_above.size)
+    log = _nameless_file(cleanup)
     command = [str(simulator()), str(folder / IMAGE), f"/dev/fd/{ram}"]
+    if apart := package.metadata.weights_apart:
+        command += ["--load", hex(apart.address), str(folder / apart.name)]
     command += ["--memory-delay", str(delay), "--host-socket", str(host.fileno())]
     process = cleanup.enter_context(
         supervised(command, pass_fds=[ram, host.fileno()], stdin=theirs, stdout=theirs, stderr=log)
@@ -366,9 +376,12 @@ def _origin(package: Package) -> str:
     return f" ({one_line(' '.join(given))})" if given else ""
 
 
-def _copy_of_ram(cleanup: contextlib.ExitStack, folder: Path) -> int:
+def _copy_of_ram(cleanup: contextlib.ExitStack, folder: Path, size: int | None = None) -> int:
+    """`size` makes it longer, to take in the memories above RAM."""
     descriptor = _nameless_file(cleanup).fileno()
     copy_sparse(folder / WEIGHTS, descriptor)
+    if size:
+        os.ftruncate(descriptor, size)
     return descriptor
 
 

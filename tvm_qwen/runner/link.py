@@ -19,6 +19,7 @@ from tvm_qwen.runner.version_1 import PlainSession
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import one_line, size_text
+from tvm_qwen.target.board import Region
 
 _PROGRESS_SECONDS = 0.2
 _SILENT_SECONDS = 120.0
@@ -143,6 +144,9 @@ class Link:
 
     def write(self, address: int, content: memoryview) -> None:
         """Writes to the guest's RAM."""
+        for memory in self._package.memory_map.memories:
+            if memory.read_only and memory.extent.overlaps(Region(address, len(content))):
+                raise InputError(f"{address:#x} lies in {memory.name}, which is read-only")
         if self._machine.memory is None:
             self._follow("Sending", self.writing(address, content), len(content))
             return

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from tvm_qwen.package.chunks import Chunks
-from tvm_qwen.package.metadata import WEIGHTS
 from tvm_qwen.package.package import Package
 from tvm_qwen.runner.faults import GuestError
 from tvm_qwen.runner.link import Link
@@ -16,7 +15,7 @@ from tvm_qwen.runner.protocol import CHECK_REQUEST, Frame, FrameKind, ProtocolEr
 from tvm_qwen.system.errors import InputError, reading
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.text import size_text
-from tvm_qwen.target.board import Region
+from tvm_qwen.target.board import RAM, Region
 
 _CHECKING, _SENDING = "Checking weights", "Sending weights"
 _CHECKED_AT_ONCE = 64
@@ -29,18 +28,26 @@ def load_weights(link: Link, package: Package, progress: Progress) -> int:
     except ValueError as error:
         raise InputError(f"{package.path} is damaged: {error}") from None
     regions, sent = [chunks.hashes, *chunks.regions], 0
+    memory = package.memory_map.memory_of("weights")
     # The guest judges the other chunks by the first, so that one must be right before it is asked.
     for indices in (range(1), range(1, len(regions))):
         wrong = list(_wrong_chunks(link, indices, progress))
         if not wrong:
             continue
+        if memory.read_only:
+            name, address = package.metadata.weights_file
+            state = f"wrong from {regions[wrong[0]].address:#x}" if wrong[0] else "missing or wrong"
+            raise GuestError(
+                f"the weights in {memory.name} are {state}, and it is read-only; "
+                f"program it with {package.path / name} at {address:#x}"
+            )
         sent += _send(link, package, [regions[index] for index in wrong], progress)
         for index in _wrong_chunks(link, range(wrong[0], wrong[-1] + 1), progress):
-            ram = package.memory_map.ram
             raise GuestError(
                 f"the weights at {regions[index].address:#x} are wrong although they arrived "
-                f"whole; check that the machine has {size_text(ram.size)} of sound RAM at "
-                f"{ram.address:#x}, which nothing else uses"
+                f"whole; check that the machine has {size_text(memory.size)} of sound "
+                f"{memory}, which nothing else uses"
+                + ("" if memory.name == RAM else ", or else mark it read_only in board.toml")
             )
     return sent
 
@@ -58,11 +65,12 @@ def _wrong_chunks(link: Link, indices: range, progress: Progress) -> Iterator[in
 
 def _send(link: Link, package: Package, regions: Sequence[Region], progress: Progress) -> int:
     total, done, start = sum(region.size for region in regions), 0, time.monotonic()
-    path = package.path / WEIGHTS
+    name, base = package.metadata.weights_file
+    path = package.path / name
     progress.advance(_SENDING, 0, total, size_text(total))
     for region in regions:
         with reading(path), path.open("rb") as file:
-            file.seek(region.address - package.memory_map.ram.address)
+            file.seek(region.address - base)
             content = memoryview(file.read(region.size))
         for part in link.writing(region.address, content):
             rate = (done + part) / (time.monotonic() - start)

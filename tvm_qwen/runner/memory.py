@@ -107,7 +107,7 @@ class FrameMemory:
 
     def read(self, address: int, into: memoryview) -> Iterator[int]:
         for start, end in self._parts(len(into)):
-            request = READ_REQUEST.pack(address - self._base + start, end - start)
+            request = READ_REQUEST.pack(self._offset(address + start), end - start)
             content = self._exchange(Frame(FrameKind.READ, request), end - start)
             if len(content) != end - start:
                 raise ProtocolError(f"{len(content)} bytes answered a READ of {end - start}")
@@ -116,9 +116,13 @@ class FrameMemory:
 
     def write(self, address: int, content: memoryview) -> Iterator[int]:
         for start, end in self._parts(len(content)):
-            request = WRITE_REQUEST.pack(address - self._base + start) + content[start:end]
+            request = WRITE_REQUEST.pack(self._offset(address + start)) + content[start:end]
             self._exchange(Frame(FrameKind.WRITE, request), end - start)
             yield end
+
+    def _offset(self, address: int) -> int:
+        """That of a memory below RAM wraps around."""
+        return (address - self._base) % 2**64
 
     def _parts(self, size: int) -> Iterator[tuple[int, int]]:
         end = 0

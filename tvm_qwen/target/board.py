@@ -6,8 +6,9 @@ import math
 import os
 import re
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, combinations
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,9 +26,12 @@ from tvm_qwen.target.platforms import PLATFORMS, Boot, Isa, Platform
 FORMAT_VERSION = 2
 MAX_HARTS = 16
 PAGE_BYTES = 4096
+RAM = "RAM"
 # The lengths of vector register, in bits, that kernels can be compiled for.
 VLENS = (128, 256, 512, 1024)
 CHIP_FIGURES = ("clock_hz", "macs_per_cycle", "memory_bytes_per_second")
+# What a [[memory]] may hold, and the part of the memory map that each is.
+HOLDABLE = {"weights": "weights", "cache": "state", "workspace": "workspace", "stacks": "stacks"}
 
 _SV39_BYTES = 2**38
 # What tq_stack_check.S needs of a board's own start.S.
@@ -54,6 +58,9 @@ class Region(Table, frozen=True):
     def overlaps(self, other: "Region") -> bool:
         return max(self.address, other.address) < min(self.end, other.end)
 
+    def contains(self, other: "Region") -> bool:
+        return self.address <= other.address and other.end <= self.end
+
 
 class Ram(Table, frozen=True):
     """Where memory may lie. A package takes only as much as it needs."""
@@ -77,6 +84,46 @@ class Ram(Table, frozen=True):
     @property
     def image(self) -> Region:
         return Region(self.base + self.firmware_bytes, self.image_bytes)
+
+
+class Memory(Table, frozen=True):
+    """A [[memory]], such as flash or SRAM. RAM is the one that holds all that no other does."""
+
+    name: str
+    base: Natural
+    size: Natural
+    holds: tuple[str, ...]
+    read_only: bool = False
+    # For estimates alone. None is as fast as RAM.
+    bytes_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.name.strip() and self.name.isprintable(), "a memory needs a name, on one line")
+        it = f"the memory {self.name}"
+        require(self.size, f"{it} has a size of 0")
+        require(self.extent.end < 2**63, f"{it} ends beyond {2**63:#x}")
+        for key, value in (("base", self.base), ("size", self.size)):
+            require(value % PAGE_BYTES == 0, f"{it} has the {key} {value:#x}, no multiple of 4096")
+        for held in self.holds:
+            require(held in HOLDABLE, f"{it} holds {held!r}; give any of {', '.join(HOLDABLE)}")
+            require(self.holds.count(held) == 1, f"{it} lists {held} twice")
+            is_written = held != "weights"
+            require(
+                not (self.read_only and is_written), f"{it} is read-only, so cannot hold {held}"
+            )
+        _check_figure(f"bytes_per_second of {it}", self.bytes_per_second)
+
+    @property
+    def extent(self) -> Region:
+        return Region(self.base, self.size)
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.base:#x}"
+
+
+def holder_of(part: str, memories: Iterable[Memory]) -> Memory | None:
+    """The one that claims this part of the memory map. None leaves it to RAM."""
+    return next((each for each in memories if part in map(HOLDABLE.get, each.holds)), None)
 
 
 class UartInterrupt(Table, frozen=True):
@@ -128,6 +175,7 @@ class BoardSpec(Table, frozen=True):
     max_harts: Natural
     timebase_hz: Natural
     ram: Ram
+    memory: tuple[Memory, ...] = ()
     features: tuple[str, ...] = ()
     # Harts with a lower id exist, but stay parked.
     first_hart: Natural = 0
@@ -179,10 +227,30 @@ class BoardSpec(Table, frozen=True):
                 f"with paging, RAM and the UART must lie below {_SV39_BYTES:#x}",
             )
         for name in CHIP_FIGURES:
-            value = getattr(self, name)
+            _check_figure(name, getattr(self, name))
+        self._check_memory()
+
+    def _check_memory(self) -> None:
+        ram = Region(self.ram.base, self.ram.max_bytes)
+        for each in self.memory:
+            it, extent = f"the memory {each.name}", each.extent
+            require(not self.platform.is_hosted, "[[memory]] is for bare-metal boards")
+            require(each.name.upper() != RAM, f"{it} has the name of [ram]; give it another")
             require(
-                value is None or 0 < value < math.inf, f"{name} must be a finite number above 0"
+                not extent.overlaps(ram),
+                f"{it} overlaps [ram], which reaches from {ram.address:#x} to {ram.end:#x}; move it"
+                + (", or lower ram.max_bytes" if each.base > self.ram.image.end else ""),
             )
+            has_uart = self.uart and extent.overlaps(Region(self.uart.address, 1))
+            require(not has_uart, f"{it} overlaps the UART")
+            is_mapped = not self.paging or extent.end <= _SV39_BYTES
+            require(is_mapped, f"with paging, {it} must lie below {_SV39_BYTES:#x}")
+        for one, other in combinations(self.memory, 2):
+            require(one.name != other.name, f"two memories have the name {one.name}")
+            both = f"the memories {one.name} and {other.name}"
+            require(not one.extent.overlaps(other.extent), f"{both} overlap")
+            shared = [held for held in one.holds if held in other.holds]
+            require(not shared, f"{both} both hold {' and '.join(shared)}; each lies in one place")
 
     @property
     def platform(self) -> Platform:
@@ -192,6 +260,10 @@ class BoardSpec(Table, frozen=True):
     def is_riscv(self) -> bool:
         """Of any other instruction set we know no features, vectors or encodings."""
         return self.isa == "riscv64"
+
+
+def _check_figure(name: str, value: float | None) -> None:
+    require(value is None or 0 < value < math.inf, f"{name} must be a finite number above 0")
 
 
 def check_vlen(vlen: int | None) -> None:

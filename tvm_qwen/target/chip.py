@@ -1,6 +1,7 @@
 """What a user says of their chip's speed."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.target.board import CHIP_FIGURES, BoardSpec
@@ -16,11 +17,22 @@ class Chip:
     harts: int = 1
     # The core whose modelled cycles take the place of `macs_per_cycle`.
     core: str | None = None
+    # By what lies in a memory that has a rate of its own, as `holds` names it.
+    bytes_per_second: Mapping[str, float] = field(default_factory=dict)
+
+    def rate_of(self, held: str) -> float | None:
+        return self.bytes_per_second.get(held, self.memory_bytes_per_second)
 
     def on(self, board: BoardSpec, harts: int, core: str | None, *, is_named: bool) -> "Chip":
         """With the board's figures for those that are missing. `is_named` is --mtune itself."""
         figures = {name: getattr(self, name) or getattr(board, name) for name in CHIP_FIGURES}
-        chip = Chip(**figures, harts=harts)
+        rates = {
+            held: memory.bytes_per_second
+            for memory in board.memory
+            for held in memory.holds
+            if memory.bytes_per_second
+        }
+        chip = Chip(**figures, harts=harts, bytes_per_second=rates)
         has_rate = self.macs_per_cycle if is_named else chip.macs_per_cycle
         if core and not has_rate and (is_named or board.mtune or chip.clock_hz):
             return replace(chip, macs_per_cycle=None, core=core)
@@ -39,6 +51,10 @@ class Chip:
             rate = self.macs_per_cycle and 2 * self.macs_per_cycle
             chips["clock"] = replace(self, clock_hz=2 * self.clock_hz)
             chips["harts"] = replace(self, harts=2 * self.harts, macs_per_cycle=rate)
-        if bandwidth := self.memory_bytes_per_second:
-            chips["bandwidth"] = replace(self, memory_bytes_per_second=2 * bandwidth)
+        if (ram := self.memory_bytes_per_second) or self.bytes_per_second:
+            chips["bandwidth"] = replace(
+                self,
+                memory_bytes_per_second=ram and 2 * ram,
+                bytes_per_second={held: 2 * rate for held, rate in self.bytes_per_second.items()},
+            )
         return chips

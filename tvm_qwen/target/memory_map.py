@@ -1,15 +1,23 @@
-"""Lays out a guest's RAM at compile time, clear of where QEMU writes its device tree."""
+"""Lays out a guest's memories at compile time, clear of where QEMU writes its device tree."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import msgspec
-
-from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.schema import Natural, require
-from tvm_qwen.system.text import mib_text
-from tvm_qwen.target.board import MAX_HARTS, PAGE_BYTES, Board, Ram, Region
+from tvm_qwen.target.board import (
+    HOLDABLE,
+    MAX_HARTS,
+    PAGE_BYTES,
+    RAM,
+    Board,
+    Memory,
+    Ram,
+    Region,
+    holder_of,
+)
+from tvm_qwen.target.demand import Demand, DoesNotFitError
 
 _MIB = 2**20
 _THREE_GIB = 3 * 2**30
@@ -47,6 +55,7 @@ PLACEMENTS = (
     Placement((8, 0), 2 * _MIB, _MIB // 8, under_three_gib=True),
     Placement((10, 0), 2 * _MIB, _MIB // 8, under_three_gib=False),
 )
+_TREE_REACH = max(placement.alignment for placement in PLACEMENTS)
 
 
 def placement_in(version: tuple[int, ...]) -> Placement:
@@ -82,6 +91,8 @@ class MemoryMap:
     weight_sizes: tuple[Natural, ...]
     # Room for a hash of each chunk of the weights. Version 1 packages have none.
     hashes: Region | None = None
+    # Those of the board's, beside RAM, that hold anything.
+    memories: tuple[Memory, ...] = ()
 
     def __post_init__(self) -> None:
         require(1 <= self.harts <= MAX_HARTS, f"harts must be from 1 to {MAX_HARTS}")
@@ -89,16 +100,37 @@ class MemoryMap:
         require(len(self.weight_offsets) == len(self.weight_sizes), "a weight lacks its size")
         ordered = sorted(self.regions.items(), key=lambda item: (item[1].address, item[1].size))
         for name, region in ordered:
-            inside = self.ram.address <= region.address and region.end <= self.ram.end
-            require(inside, f"the {name} region lies outside RAM")
+            memory = self.memory_of(name)
+            require(memory.extent.contains(region), f"the {name} region lies outside {memory.name}")
         for (lower, below), (upper, above) in pairwise(ordered):
             require(below.end <= above.address, f"the {lower} and {upper} regions overlap")
 
     @property
     def regions(self) -> dict[str, Region]:
-        """The parts of RAM by name."""
+        """The parts by name."""
         names = ("image", "weights", "monitor", "stacks", "io", "state", "workspace")
         return {name: getattr(self, name) for name in names}
+
+    def memory_of(self, part: str) -> Memory:
+        return holder_of(part, self.memories) or Memory(RAM, self.ram.address, self.ram.size, ())
+
+    def bytes_in(self, memory: Memory) -> int:
+        """From its base to the end of the last part that it holds."""
+        return max(self.regions[HOLDABLE[held]].end for held in memory.holds) - memory.base
+
+    @property
+    def ram_and_above(self) -> Region:
+        """The RAM with which an emulator can stand in for the memories above it as well."""
+        end = max(region.end for region in (self.ram, *self.regions.values()))
+        return Region(self.ram.address, _round_up(end, PAGE_BYTES) - self.ram.address)
+
+    @property
+    def qemu_ram(self) -> Region:
+        """QEMU loads no file that is larger than its RAM, and puts its tree near the end."""
+        size = max(self.ram_and_above.size, self.weights.size)
+        if size == self.ram.size:
+            return self.ram
+        return Region(self.ram.address, _round_up(size, _TREE_REACH) + _TREE_REACH)
 
     @property
     def used_bytes(self) -> int:
@@ -109,34 +141,13 @@ class MemoryMap:
 
     def under_device_tree(self, placement: Placement) -> str | None:
         """The region that such a QEMU would write over, if any. A gap between weights is none."""
-        tree, start = placement.tree(self.ram), self.weights.address
+        tree, start = placement.tree(self.qemu_ram), self.weights.address
         parts = [(name, region) for name, region in self.regions.items() if name != "weights"]
         parts.append(("weights", Region(start, BUNDLE_HEADER_BYTES)))
         parts += [("weights", self.hashes)] if self.hashes else []
         for offset, size in zip(self.weight_offsets, self.weight_sizes, strict=True):
             parts.append(("weights", Region(start + offset, size)))
         return next((name for name, region in parts if region.overlaps(tree)), None)
-
-
-class OutOfRamError(InputError):
-    """`plan` is the least that would do, and is over `limit`, which `bound` puts in words."""
-
-    def __init__(self, plan: MemoryMap, limit: int, bound: str) -> None:
-        parts = {
-            "weights": sum(plan.weight_sizes),
-            "KV cache": plan.state.size,
-            "inputs and outputs": plan.io.size,
-            "workspace": plan.workspace.size,
-            "room for code": plan.image.size,
-            "stacks": plan.stacks.size,
-        }
-        parts["reserved and alignment"] = plan.ram.size - sum(parts.values())
-        breakdown = ", ".join(f"{name} {mib_text(size)}" for name, size in parts.items() if size)
-        super().__init__(
-            f"the model needs {mib_text(plan.ram.size)} of RAM ({breakdown}), "
-            f"but {bound} {mib_text(limit)}"
-        )
-        self.plan, self.limit = plan, limit
 
 
 def plan_memory(
@@ -158,24 +169,56 @@ def plan_memory(
     if memory is not None and memory < limit:
         limit, bound = memory, "--memory allows"
     harts = board.resolve_harts(harts)
-    arena_bytes = {"io": io_bytes, "state": state_bytes, "workspace": workspace_bytes}
-    sizes = (weight_sizes, arena_bytes, kernel_stack_bytes)
+    stack_bytes = _round_up(_RUNTIME_STACK_BYTES + kernel_stack_bytes, PAGE_BYTES)
+    guard_bytes = max(_GUARD_BYTES, stack_bytes)
+    arenas = {"monitor": _MONITOR_BYTES, "stacks": harts * (guard_bytes + stack_bytes)}
+    arenas |= {"io": io_bytes, "state": state_bytes, "workspace": workspace_bytes}
+    memories = tuple(
+        each
+        for each in board.spec.memory
+        if any(held == "weights" or arenas[HOLDABLE[held]] for held in each.holds)
+    )
+
+    def around(holes: Sequence[Region]) -> MemoryMap:
+        weights, hashes, parts = _lay_out(ram, memories, holes, weight_sizes, arenas)
+        sizes = {name: region.size for name, region in parts.items()}
+        sizes["weights"] = sum(region.size for region in weights)
+
+        def demand(memory: Memory | None) -> Demand:
+            held = {n: size for n, size in sizes.items() if holder_of(n, memories) is memory}
+            end = max(parts[name].end for name in held)
+            if memory:
+                return Demand(memory.name, held, end - memory.base, memory.size, "it has")
+            size = _round_up(end + PAGE_BYTES - ram.base, ram.tail_bytes or PAGE_BYTES)
+            return Demand(RAM, held, size + ram.tail_bytes, limit, bound)
+
+        demands = [demand(each) for each in (None, *memories)]
+        if any(each.excess for each in demands):
+            raise DoesNotFitError(demands)
+        return MemoryMap(
+            harts=harts,
+            ram=Region(ram.base, demands[0].needed),
+            guard_bytes=guard_bytes,
+            weight_offsets=tuple(each.address - parts["weights"].address for each in weights),
+            weight_sizes=tuple(each.size for each in weights),
+            hashes=hashes,
+            memories=memories,
+            **parts,
+        )
+
     if board.spec.qemu:
         holes = (*ram.holes, *(t for t in fixed_trees(ram.base) if t.address >= ram.image.end))
-        roomy = _lay_out(msgspec.structs.replace(ram, holes=holes), harts, *sizes)
-        if clear := _clear_of_device_trees(roomy, limit):
-            return clear
+        with contextlib.suppress(DoesNotFitError):
+            if clear := _clear_of_device_trees(around(holes), limit):
+                return clear
     # No model is turned away for an emulator's sake. A QEMU that would write over it refuses it.
-    plan = _lay_out(ram, harts, *sizes)
-    if plan.ram.size > limit:
-        raise OutOfRamError(plan, limit, bound)
-    return plan
+    return around(ram.holes)
 
 
 def _clear_of_device_trees(plan: MemoryMap, max_bytes: int) -> MemoryMap | None:
     """Adds unused RAM at the end, until every version's tree falls where nothing lies."""
     least = _round_up(plan.ram.size, _HUGE_PAGE_BYTES)
-    most = min(least + max(p.alignment for p in PLACEMENTS), max_bytes)
+    most = min(least + _TREE_REACH, max_bytes)
     for size in range(least, most + 1, _HUGE_PAGE_BYTES):
         longer = replace(plan, ram=Region(plan.ram.address, size))
         if not any(map(longer.under_device_tree, PLACEMENTS)):
@@ -184,44 +227,33 @@ def _clear_of_device_trees(plan: MemoryMap, max_bytes: int) -> MemoryMap | None:
 
 
 def _lay_out(
-    ram: Ram, harts: int, weight_sizes: Sequence[int], sizes: dict[str, int], kernel_stack: int
-) -> MemoryMap:
-    space = _FreeSpace(ram.image.end, ram.holes)
+    ram: Ram,
+    memories: Sequence[Memory],
+    holes: Sequence[Region],
+    weight_sizes: Sequence[int],
+    arenas: Mapping[str, int],
+) -> tuple[list[Region], Region, dict[str, Region]]:
+    """Each weight, their hashes, and the parts by name, as if no memory had an end."""
+    spaces: dict[Memory | None, _FreeSpace] = {None: _FreeSpace(ram.image.end, holes)}
+    # C takes the address 0 for no address.
+    spaces |= {each: _FreeSpace(each.base or PAGE_BYTES, holes) for each in memories}
 
+    space = spaces[holder_of("weights", memories)]
     header = space.take(BUNDLE_HEADER_BYTES, PAGE_BYTES)
     space.abandon_below(header.end)
     weights = [space.take(int(size), WEIGHT_ALIGNMENT) for size in weight_sizes]
     space.abandon_below(max(region.end for region in (header, *weights)))
     chunks = sum(region.size + WEIGHT_ALIGNMENT for region in weights) // LEAST_CHUNK_BYTES
     # Each hole, and the end, may cut a chunk short.
-    hashes = space.take(HASH_BYTES * (min(chunks, _MOST_CHUNKS) + len(ram.holes) + 2), HASH_BYTES)
-    weights_end = hashes.end
-    space.abandon_below(weights_end)
+    hashes = space.take(HASH_BYTES * (min(chunks, _MOST_CHUNKS) + len(holes) + 2), HASH_BYTES)
+    space.abandon_below(hashes.end)
 
-    def arena(size: int) -> Region:
+    parts = {"image": ram.image, "weights": Region(header.address, hashes.end - header.address)}
+    for name, size in arenas.items():
         # A spare page follows each, so that a sanitizer can tell an overrun from a neighbour.
-        return Region(space.take(int(size) + PAGE_BYTES, PAGE_BYTES).address, int(size))
-
-    stack_bytes = _round_up(_RUNTIME_STACK_BYTES + kernel_stack, PAGE_BYTES)
-    guard_bytes = max(_GUARD_BYTES, stack_bytes)
-    arenas = {
-        "monitor": arena(_MONITOR_BYTES),
-        "stacks": arena(harts * (guard_bytes + stack_bytes)),
-        **{name: arena(size) for name, size in sizes.items()},
-    }
-    used = max(region.end for region in arenas.values()) + PAGE_BYTES - ram.base
-    ram_bytes = _round_up(used, ram.tail_bytes or PAGE_BYTES) + ram.tail_bytes
-    return MemoryMap(
-        harts=harts,
-        ram=Region(ram.base, ram_bytes),
-        image=ram.image,
-        weights=Region(header.address, weights_end - header.address),
-        guard_bytes=guard_bytes,
-        weight_offsets=tuple(region.address - header.address for region in weights),
-        weight_sizes=tuple(region.size for region in weights),
-        hashes=hashes,
-        **arenas,
-    )
+        taken = spaces[holder_of(name, memories)].take(int(size) + PAGE_BYTES, PAGE_BYTES)
+        parts[name] = Region(taken.address, int(size))
+    return weights, hashes, parts
 
 
 class _FreeSpace:

@@ -18,12 +18,27 @@ from tvm_qwen.system.host_limits import usable_cores
 from tvm_qwen.system.process import supervised
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import one_line
+from tvm_qwen.target.board import Region
+from tvm_qwen.target.memory_map import MemoryMap
 
+# As harness.cpp has it.
+_RAM = Region(0x8000_0000, 0x8000_0000)
 VERILOG_LIBRARY = "pythondata-cpu-rocket"
 
 _SOURCES = resources.folder("board") / "rocket" / "rtl"
 _STAGE = "Building Rocket's simulator"
 _TOOLS = ("verilator", "g++", "make")
+
+
+def lacking_memory(memory_map: MemoryMap) -> str | None:
+    """Why the simulator cannot run a package. Its RAM stands in for any memory within it."""
+    for part, region in memory_map.regions.items():
+        if not _RAM.contains(region):
+            return (
+                f"Rocket has memory only from {_RAM.address:#x} to {_RAM.end:#x}; in board.toml "
+                f"move {memory_map.memory_of(part)} there, or run on a machine that has it"
+            )
+    return None
 
 
 def sources() -> dict[str, bytes]:

@@ -13,7 +13,6 @@ from tvm_qwen.compiler.graph.function import Var
 from tvm_qwen.compiler.graph.shapes import TensorType
 from tvm_qwen.kernels.definition import KernelDefinition
 from tvm_qwen.kernels.tensor_ir import UndefinedError
-from tvm_qwen.package.metadata import WEIGHTS
 from tvm_qwen.package.program import Entry, Tensor
 from tvm_qwen.runner.guest import Guest
 from tvm_qwen.system.arrays import Array, errors
@@ -77,8 +76,9 @@ class KernelComparison:
     def _operand(self, tensor: Tensor) -> Array:
         package = self._guest.package
         if tensor.arena == "weights":
-            start = package.metadata.address_of(tensor) - package.memory_map.ram.address
-            content = np.memmap(package.path / WEIGHTS, np.uint8, "r", start, tensor.nbytes)
+            name, base = package.metadata.weights_file
+            start = package.metadata.address_of(tensor) - base
+            content = np.memmap(package.path / name, np.uint8, "r", start, tensor.nbytes)
             return np.asarray(content).view(tensor.dtype).reshape(tensor.shape)
         if (stored := self._stored.get((tensor.arena, tensor.offset))) is not None:
             return stored.reshape(tensor.shape)

@@ -1,5 +1,9 @@
-"""Writes weights.bin: a sparse picture of the guest's RAM at boot, which QEMU maps as it is."""
+"""Writes weights.bin: a sparse picture of the guest's RAM at boot, which QEMU maps as it is.
 
+Weights that lie in another memory get a file of their own.
+"""
+
+import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +15,7 @@ import xxhash
 
 from tvm_qwen.compiler.graph.weight import Weight
 from tvm_qwen.package.chunks import Chunks
+from tvm_qwen.package.metadata import WEIGHTS, weights_file
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.target.memory_map import MemoryMap
@@ -34,14 +39,22 @@ class Bundle:
 
 
 def write_bundle(
-    path: Path, weights: Sequence[Weight], memory_map: MemoryMap, progress: Progress
+    folder: Path, weights: Sequence[Weight], memory_map: MemoryMap, progress: Progress
 ) -> Bundle:
     """Loads and writes one weight at a time."""
-    start = memory_map.weights.address - memory_map.ram.address
+    with (folder / WEIGHTS).open("wb") as ram:
+        ram.truncate(memory_map.ram.size)
+        # The stamp vouches for every arena and for the weights, which must then all be in the file.
+        if not memory_map.memories:
+            ram.seek(memory_map.monitor.address - memory_map.ram.address + _STAMP_OFFSET)
+            ram.write(_STAMP)
+    name, base = weights_file(memory_map)
+    start = memory_map.weights.address - base
     places = zip(weights, memory_map.weight_offsets, memory_map.weight_sizes, strict=True)
     identity = xxhash.xxh3_128()
-    with path.open("w+b") as file:
-        file.truncate(memory_map.ram.size)
+    (folder / name).touch()
+    with (folder / name).open("r+b") as file:
+        file.truncate(max(file.seek(0, os.SEEK_END), start + memory_map.weights.size))
         for done, (weight, offset, size) in enumerate(places):
             progress.advance("Writing weights", done, len(weights), weight.name.partition("#")[0])
             content = _load(weight, size)
@@ -55,19 +68,17 @@ def write_bundle(
             _HEADER.pack(_MAGIC, _FORMAT_VERSION, memory_map.weights.size, identity.digest())
         )
         chunks = Chunks.of(memory_map)
-        hash_of_hashes = _write_hashes(file, chunks, memory_map.ram.address)
-        file.seek(memory_map.monitor.address - memory_map.ram.address + _STAMP_OFFSET)
-        file.write(_STAMP)
+        hash_of_hashes = _write_hashes(file, chunks, base)
     progress.advance("Writing weights", len(weights), len(weights))
     return Bundle(identity.digest(), chunks, hash_of_hashes)
 
 
-def _write_hashes(file: BinaryIO, chunks: Chunks, ram_address: int) -> int:
+def _write_hashes(file: BinaryIO, chunks: Chunks, base: int) -> int:
     hashes = bytearray()
     for chunk in chunks.regions:
-        file.seek(chunk.address - ram_address)
+        file.seek(chunk.address - base)
         hashes += struct.pack("<Q", xxhash.xxh64_intdigest(file.read(chunk.size)))
-    file.seek(chunks.hashes_address - ram_address)
+    file.seek(chunks.hashes_address - base)
     file.write(hashes)
     return xxhash.xxh64_intdigest(hashes)
 

@@ -9,15 +9,15 @@ import xxhash
 
 from tvm_qwen.compiler.codegen.bundle import Bundle, write_bundle
 from tvm_qwen.compiler.graph.weight import Weight
-from tvm_qwen.package import native_images
+from tvm_qwen.package import c_source, native_images
 from tvm_qwen.package.checksum import checksum
 from tvm_qwen.package.metadata import (
     CC_OPTIONS,
     IMAGE,
     JSON,
     METADATA,
-    WEIGHTS,
     Metadata,
+    dense_weights,
     encode,
     parse,
 )
@@ -51,7 +51,7 @@ def build_package(
     `sources` go under src/, and `files` by their paths from the top of the package.
     """
     with staged(output) as folder:
-        bundle = write_bundle(folder / WEIGHTS, weights, memory_map, progress)
+        bundle = write_bundle(folder, weights, memory_map, progress)
 
         progress.advance("Compiling C", 0, 1)
         runtime = runtime_tree(toolchain.board)
@@ -90,7 +90,7 @@ def build_package(
 
 def _config_source(memory_map: MemoryMap, bundle: Bundle, image_id: bytes) -> str:
     def literal(region: Region) -> str:
-        offset = region.address - memory_map.ram.address
+        offset = (region.address - memory_map.ram.address) % 2**64
         return f"{{.offset = {offset:#x}, .size = {region.size:#x}}}"
 
     regions = "".join(
@@ -98,10 +98,14 @@ def _config_source(memory_map: MemoryMap, bundle: Bundle, image_id: bytes) -> st
         for name, region in memory_map.regions.items()
         if name != "image"
     )
-    chunks = bundle.chunks
+    chunks, memory = bundle.chunks, memory_map.memory_of("weights")
+    complaint = (
+        f"the weights in {memory.name} are missing or wrong; "
+        f"put {dense_weights(memory_map).name} at the address in its name"
+    )
     spans = "".join(f"    {literal(span)},\n" for span in chunks.spans)
     return f"""\
-/* What this image was built for. Offsets count from the start of RAM. */
+/* What this image was built for. Offsets count from the start of RAM, modulo 2^64. */
 #include "tq_runtime.h"
 
 static const struct tq_region weight_spans[] = {{
@@ -119,5 +123,7 @@ const struct tq_config tq_config = {{
     .chunks.bytes = {chunks.chunk_bytes:#x},
     .chunks.hashes = {literal(chunks.hashes)},
     .chunks.hash_of_hashes = {bundle.hash_of_hashes:#x},
+    .weights_are_read_only = {int(memory.read_only)},
+    .wrong_weights = {c_source.literal(complaint)},
 }};
 """
