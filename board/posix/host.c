@@ -65,15 +65,19 @@ void tq_board_write_byte(uint8_t byte) {
   }
 }
 
-uint8_t tq_board_read_byte(void) {
+int tq_hosted_read(void) {
   while (input.next >= input.count) {
     input.next = 0;
     input.count = read(STDIN_FILENO, input.bytes, sizeof input.bytes);
-    if (!input.count || (input.count < 0 && !may_retry(STDIN_FILENO, POLLIN))) {
-      tq_board_power_off(0);
-    }
+    if (!input.count || (input.count < 0 && !may_retry(STDIN_FILENO, POLLIN))) return -1;
   }
   return input.bytes[input.next++];
+}
+
+uint8_t tq_board_read_byte(void) {
+  int byte = tq_hosted_read();
+  if (byte < 0) tq_board_power_off(0);
+  return (uint8_t)byte;
 }
 
 bool tq_board_byte_waiting(void) {

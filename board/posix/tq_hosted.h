@@ -24,6 +24,9 @@ struct tq_hosted_options {
 /* Maps the weights, starts the threads, and exits with the result of tq_main. */
 _Noreturn void tq_hosted_boot(struct tq_hosted_options options);
 
+/* The next byte of the standard input, or -1 at its end, where tq_board_read_byte would exit. */
+int tq_hosted_read(void);
+
 /* Prints one line after the program's name, and exits with status 1. */
 _Noreturn void tq_hosted_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

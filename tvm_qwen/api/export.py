@@ -11,7 +11,7 @@ from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.package.export import CompilerChoice, write_project
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.staging import check_vacant
-from tvm_qwen.standalone.chat_app import chat_files
+from tvm_qwen.standalone.chat_app import chat_command, chat_files
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.options import Option, Range, check_options
 from tvm_qwen.system.progress import SILENT, Progress
@@ -26,7 +26,7 @@ def export(
     ],
     *,
     app: Annotated[
-        Literal["forward", "chat"], Option("run the model once, or chat on the UART with no host")
+        Literal["forward", "chat"], Option("run the model once, or chat with no host")
     ] = "forward",
     sampling: Sampling = DEFAULT_SAMPLING,
     system: SystemMessage = None,
@@ -59,9 +59,11 @@ def export(
             f"The project is built without these options of --cc, since a package may not choose "
             f"programs or files for you: {' '.join(left_out)}. Give them to make as CFLAGS."
         )
+    if app == "chat":
+        files = chat_files(opened, sampling, system, think, progress)
+        return write_project(opened, Path(output), files, command=chat_command(opened))
     if kernel is None:
-        files = chat_files(opened, sampling, system, think, progress) if app == "chat" else {}
-        return write_project(opened, Path(output), files)
+        return write_project(opened, Path(output), {})
 
     from tvm_qwen.validation.kernel_project import export_kernel
 

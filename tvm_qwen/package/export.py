@@ -1,6 +1,7 @@
 """Turns a package into a C project that builds and runs with no Python."""
 
 import math
+import os
 import re
 import shlex
 import textwrap
@@ -79,19 +80,31 @@ class CompilerChoice:
 
 
 def write_project(
-    package: Package, output: Path, files: Mapping[str, bytes], *, count_instructions: bool = False
+    package: Package,
+    output: Path,
+    files: Mapping[str, bytes],
+    *,
+    command: str | None = None,
+    count_instructions: bool = False,
 ) -> Path:
-    """`files` are added to the project, or take the place of its own."""
+    """`files` are added to the project, or take the place of its own.
+
+    `command` names a hosted program with its own `main`, to be carried away with weights.bin.
+    """
     names = [name for name in package.metadata.files if _belongs_in_project(package, name)]
     code = [name for name in names if name.startswith(_SOURCE_FOLDERS)]
     code += [name for name in files if name not in (*code, "main.c")]
-    texts = _render(package, code, count_instructions)
+    texts = _render(package, code, command, count_instructions)
     with staged(output, check_vacant) as folder:
         for name in (METADATA, *names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as copy:
                 copy_sparse(package.path / name, copy.fileno())
-        write_dense_weights(package, folder)
+        if command:  # scp would write out the holes that follow the weights
+            memory_map = package.memory_map
+            os.truncate(folder / WEIGHTS, memory_map.weights.end - memory_map.ram.address)
+        else:
+            write_dense_weights(package, folder)
         for name, text in texts.items():
             (folder / name).write_text(text)
         write_tree(folder, files)
@@ -108,7 +121,9 @@ def _belongs_in_project(package: Package, name: str) -> bool:
     return name != IMAGE and name.lower() not in ("gnumakefile", "makefile")
 
 
-def _render(package: Package, code: list[str], count_instructions: bool) -> dict[str, str]:
+def _render(
+    package: Package, code: list[str], command: str | None, count_instructions: bool
+) -> dict[str, str]:
     for name in code:
         if not re.fullmatch(r"[\w./-]+", name, re.ASCII):
             raise InputError(f"{package.path}: a Makefile cannot name the source file {name!r}")
@@ -123,6 +138,7 @@ def _render(package: Package, code: list[str], count_instructions: bool) -> dict
     is_booted = (board.qemu or board.rtl) and not board.platform.make_run
     values = {
         "board": board,
+        "command": command,
         "harts": package.harts,
         "dense_weights": dense_weights_name(package),
         "vlen": package.vlen,
