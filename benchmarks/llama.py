@@ -1,16 +1,20 @@
-"""llama.cpp for RV64GC under user-mode QEMU, in turns with the current build."""
+"""llama.cpp for RV64GC under user-mode QEMU, in turns with ours there and on bare metal."""
 
 import json
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_build
-from harness import Harness, command, required
+from harness import Harness, Qemu, command, required
 from seeded_gguf import as_gguf
+from turns import check_same
 from two_layers import seeded_prompt
 
 _LEAST_SPEEDUP = 6
+
+_Words = tuple[object, ...]
 
 
 class _Width(NamedTuple):
@@ -41,22 +45,38 @@ def llama(h: Harness) -> None:
         else:
             h.skip(f"llama.cpp on {qemu}", "its user-mode program is missing")
 
-    for numerics, kind, prompt_tokens, decoded in _WIDTHS:
-        prompt, file = seeded_prompt(0, prompt_tokens), as_gguf(model, kind)
-        flags = "--prompt-ids", prompt, "--max-new-tokens", 1 + decoded, "--greedy"
-        with h.compiled(model, "--numerics", numerics) as compiled:
+    for width in _WIDTHS:
+        flags = "--numerics", width.numerics
+        with (
+            h.compiled(model, *flags, "--target", "linux") as linux,
+            h.compiled(model, *flags) as bare,
+        ):
             for qemu, program in emulators.items():
-                ours, theirs = [], []
-                for _ in range(h.long_rounds):
-                    package = compiled.result["package"]
-                    ours.append(command("generate", package, *flags, "--qemu", qemu.path).result)
-                    theirs.append(_answer(program, driver, file, decoded, *prompt))
-                if kind == "F32" and ours[0]["token_ids"] != theirs[0]["token_ids"]:
-                    raise SystemExit("llama.cpp does not give our tokens, so it has another model")
-                for phase, tokens in {"prefill": prompt_tokens, "decode": decoded}.items():
-                    times = ([a[f"{phase}_seconds"] / tokens for a in s] for s in (ours, theirs))
-                    name = f"{phase} a token, {numerics}"
-                    h.race(name, f"llama.cpp's {kind}", qemu, *times, at_least=_LEAST_SPEEDUP)
+                ours = {
+                    "Linux": (linux.result["package"], "--qemu", program),
+                    "bare metal": (bare.result["package"], "--qemu", qemu.path),
+                }
+                _race(h, width, qemu, ours, (program, driver, as_gguf(model, width.kind)))
+
+
+def _race(h: Harness, width: _Width, qemu: Qemu, ours: Mapping[str, _Words], rival: _Words) -> None:
+    numerics, kind, prompt_tokens, decoded = width
+    prompt = seeded_prompt(0, prompt_tokens)
+    flags = "--prompt-ids", prompt, "--max-new-tokens", 1 + decoded, "--greedy"
+    answers: dict[str, list[dict[str, Any]]] = {side: [] for side in ours}
+    theirs = []
+    for _ in range(h.long_rounds):
+        for side, words in ours.items():
+            answers[side].append(command("generate", *words, *flags).result)
+        theirs.append(_answer(*rival, decoded, *prompt))
+    check_same(*(each[0]["token_ids"] for each in answers.values()))
+    for side, own in answers.items():
+        if kind == "F32" and own[0]["token_ids"] != theirs[0]["token_ids"]:
+            raise SystemExit("llama.cpp does not give our tokens, so it has another model")
+        for phase, tokens in {"prefill": prompt_tokens, "decode": decoded}.items():
+            times = ([a[f"{phase}_seconds"] / tokens for a in s] for s in (own, theirs))
+            name = f"{phase} in {numerics}, {side}"
+            h.race(name, f"llama.cpp's {kind}", qemu, *times, at_least=_LEAST_SPEEDUP)
 
 
 def _answer(*words: object) -> dict[str, Any]:

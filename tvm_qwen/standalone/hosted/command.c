@@ -71,7 +71,8 @@ static uint64_t whole(int flag, unsigned long long least, unsigned long long mos
   errno = 0;
   unsigned long long value = strtoull(optarg, &end, 10);
   if (errno || end == optarg || *end || strchr(optarg, '-') || value < least || value > most) {
-    tq_hosted_stop("--%s %s: give a whole number from %llu to %llu", name_of(flag), optarg, least, most);
+    tq_hosted_stop("--%s %s: give a whole number from %llu to %llu", name_of(flag), optarg, least,
+                   most);
   }
   return value;
 }
@@ -109,13 +110,21 @@ static void take(int flag, struct tq_text *stops) {
       tq_command.prompt = optarg;
       break;
     case SYSTEM:
-      if (!CHAT_TAKES_SYSTEM) tq_hosted_stop("--system: this chat template has no fixed place for one");
+      if (!CHAT_TAKES_SYSTEM) tq_hosted_stop("--system: the chat template has no place for it");
       how->system = text(flag);
       break;
-    case THREADS: tq_command.threads = (uint32_t)whole(flag, 1, TQ_MAX_HARTS); break;
-    case BENCH: tq_command.is_bench = true; break;
-    case PROMPT_TOKENS: tq_command.prompt_tokens = (uint32_t)whole(flag, 1, TQ_MAX_LENGTH - 1); break;
-    case MAX_NEW_TOKENS: tq_command.new_tokens = how->max_new_tokens = whole(flag, 1, UINT64_MAX); break;
+    case THREADS:
+      tq_command.threads = (uint32_t)whole(flag, 1, TQ_MAX_HARTS);
+      break;
+    case BENCH:
+      tq_command.is_bench = true;
+      break;
+    case PROMPT_TOKENS:
+      tq_command.prompt_tokens = (uint32_t)whole(flag, 1, TQ_MAX_LENGTH - 1);
+      break;
+    case MAX_NEW_TOKENS:
+      tq_command.new_tokens = how->max_new_tokens = whole(flag, 1, UINT64_MAX);
+      break;
     case TEMPERATURE:
       how->sampling.temperature = real(flag, 0, FLT_MAX, "a finite number, 0 or more");
       break;
@@ -124,7 +133,9 @@ static void take(int flag, struct tq_text *stops) {
       how->sampling.top_k = kept < TQ_VOCAB_SIZE ? (uint32_t)kept : 0;
       break;
     }
-    case TOP_P: how->sampling.top_p = real(flag, FLT_MIN, 1, "a number above 0 and at most 1"); break;
+    case TOP_P:
+      how->sampling.top_p = real(flag, FLT_MIN, 1, "a number above 0 and at most 1");
+      break;
     case REPETITION_PENALTY:
       how->sampling.repetition_penalty = real(flag, FLT_MIN, FLT_MAX, "a finite number above 0");
       break;
@@ -142,7 +153,9 @@ static void take(int flag, struct tq_text *stops) {
 }
 
 static void take_weights(const char *path) {
-  if (tq_command.weights) tq_hosted_stop("%s is one argument too many; a message goes after --prompt", path);
+  if (tq_command.weights) {
+    tq_hosted_stop("%s is one argument too many; a message goes after --prompt", path);
+  }
   tq_command.weights = path;
 }
 
@@ -163,18 +176,22 @@ static void read_command(int count, char **arguments) {
   }
   while (optind < count) take_weights(arguments[optind++]);
 
-  if (!tq_command.weights) tq_hosted_stop("give the weights file, as in: %s weights.bin", arguments[0]);
-  if (is_given[BENCH] && is_given[PROMPT]) tq_hosted_stop("--bench has its own prompt; leave out --prompt");
+  if (!tq_command.weights) tq_hosted_stop("give the path of weights.bin; --help says more");
+  if (is_given[BENCH] && is_given[PROMPT]) tq_hosted_stop("with --bench, leave out --prompt");
   if (is_given[PROMPT_TOKENS] && !is_given[BENCH]) tq_hosted_stop("--prompt-tokens is for --bench");
   if (is_given[BENCH] && tq_command.new_tokens >= TQ_MAX_LENGTH) {
     tq_hosted_stop("--max-new-tokens: the context has room for %d", TQ_MAX_LENGTH - 1);
   }
   float *temperature = &tq_chat_settings.sampling.temperature;
-  if (!is_given[TEMPERATURE] && (is_given[TOP_K] || is_given[TOP_P])) *temperature = CHAT_TEMPERATURE;
+  bool asks_to_sample = is_given[TOP_K] || is_given[TOP_P];
+  if (asks_to_sample && !is_given[TEMPERATURE]) *temperature = CHAT_TEMPERATURE;
   if (is_given[GREEDY]) *temperature = 0;
 }
 
 int main(int count, char **arguments) {
   read_command(count, arguments);
-  tq_hosted_boot((struct tq_hosted_options){.weights = tq_command.weights, .threads = tq_command.threads});
+  tq_hosted_boot((struct tq_hosted_options){
+      .weights = tq_command.weights,
+      .threads = tq_command.threads,
+  });
 }

@@ -21,14 +21,15 @@ static void check_chunk(int64_t index, void *is_damaged) {
 static void check_weights(void) {
   atomic_bool is_damaged = false;
   TVMBackendParallelLaunch(check_chunk, &is_damaged, (int64_t)tq_chunk_count());
-  if (is_damaged) tq_hosted_stop("%s is damaged: a checksum is wrong; copy it again", tq_command.weights);
+  if (is_damaged) tq_hosted_stop("%s is damaged; copy it again", tq_command.weights);
 }
 
 /* Only the answer goes to the standard output. */
 static void answer_once(const char *prompt) {
-  enum tq_finish finish = tq_answer((struct tq_text){(const uint8_t *)prompt, strlen(prompt)}, tq_show);
+  const struct tq_text message = {(const uint8_t *)prompt, strlen(prompt)};
+  enum tq_finish finish = tq_answer(message, tq_show);
   if (finish == TQ_FINISH_REFUSED) {
-    tq_hosted_stop("the prompt does not fit in the context of %d tokens; shorten it", TQ_MAX_LENGTH);
+    tq_hosted_stop("the prompt does not fit in the context of %d tokens", TQ_MAX_LENGTH);
   }
   tq_print("\n");
   if (finish == TQ_FINISH_CONTEXT) fputs("[The context is full.]\n", stderr);
@@ -45,6 +46,7 @@ int tq_main(void) {
 
 /* tq_model.h and tq_runtime.h list the faults, and metadata.json the calls. */
 _Noreturn void tq_on_fault(const struct tq_fault_report *report) {
-  tq_hosted_stop("%s%sfault %u in call %d, detail %lld", tq_explanation, tq_explanation[0] ? ": " : "",
-                 report->fault, (int32_t)report->call, (long long)report->detail);
+  tq_hosted_stop("%s%sfault %u in call %d, detail %lld", tq_explanation,
+                 tq_explanation[0] ? ": " : "", report->fault, (int32_t)report->call,
+                 (long long)report->detail);
 }
