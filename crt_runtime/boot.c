@@ -40,9 +40,9 @@ static bool take_stamp(void) {
 
 __attribute__((weak)) void tq_prepare_ram(void) {
   tq_clear_arenas(NULL);
-  for (uint64_t index = 0; index < tq_chunk_count(); index++) {
-    if (tq_chunk_is_sound(index)) continue;
-    int64_t offset = (int64_t)tq_chunk(index).offset;
+  for (uint64_t index = 0; index < tq_chunk_count(&tq_config.chunks); index++) {
+    if (tq_ram_chunk_is_sound(index)) continue;
+    int64_t offset = (int64_t)tq_chunk(&tq_config.chunks, index).offset;
     tq_explain(tq_config.wrong_weights);
     tq_raise((struct tq_fault_report){.fault = TQ_FAULT_WEIGHTS, .detail = offset});
   }

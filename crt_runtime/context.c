@@ -15,7 +15,7 @@ enum tq_fault tq_run_on(struct tq_context *context, uint32_t entry, const void *
   struct tq_scope scope = {.context = context};
   context->entry = entry;
   context->call = TQ_NO_CALL;
-  tq_try(&scope, tensors, rows, tq_entries[entry].run);
+  tq_try(&scope, tensors, rows, tq_enter);
   context->failure = scope.failure;
   if (!scope.failure.fault) tq_begin_call(&scope, TQ_NO_CALL);
   return scope.failure.fault;

@@ -15,7 +15,7 @@ void tq_serve_call(const struct tq_frame *frame) {
   struct request request;
   if (!tq_unpack(frame, &request, sizeof request)) return;
   if (request.entry >= tq_entry_count || request.rows < 0 ||
-      request.rows > tq_entries[request.entry].max_rows || request.flags > TQ_TRACE_ALL) {
+      request.rows > tq_max_rows[request.entry] || request.flags > TQ_TRACE_ALL) {
     tq_refuse(TQ_REFUSED_ARGUMENTS);
     return;
   }

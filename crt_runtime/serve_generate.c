@@ -37,7 +37,7 @@ _Static_assert(sizeof report <= TQ_MAX_PAYLOAD, "a step's tokens must fit in one
 
 static bool takes(struct tq_entry_pair pair, uint64_t rows) {
   return pair.many < tq_entry_count && pair.one < tq_entry_count &&
-         (int64_t)rows <= tq_entries[pair.many].max_rows;
+         (int64_t)rows <= tq_max_rows[pair.many];
 }
 
 static bool in_io(uint64_t offset, uint64_t words) {

@@ -56,12 +56,13 @@ void tq_serve_check(const struct tq_frame *frame) {
     uint32_t first, count;
   } chunks;
   if (!tq_unpack(frame, &chunks, sizeof chunks)) return;
-  if (chunks.count > sizeof is_sound || (uint64_t)chunks.first + chunks.count > tq_chunk_count()) {
+  if (chunks.count > sizeof is_sound ||
+      (uint64_t)chunks.first + chunks.count > tq_chunk_count(&tq_config.chunks)) {
     tq_refuse(TQ_REFUSED_ARGUMENTS);
     return;
   }
   for (uint32_t i = 0; i < chunks.count; i++) {
-    is_sound[i] = tq_chunk_is_sound(chunks.first + i);
+    is_sound[i] = tq_ram_chunk_is_sound(chunks.first + i);
     tq_report_progress();
   }
   tq_send(TQ_FRAME_DONE, is_sound, (uint16_t)chunks.count);

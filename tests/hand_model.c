@@ -122,5 +122,10 @@ static void many_launches(struct tq_scope *scope, const void *tensors, int64_t r
   }
 }
 
-const struct tq_entry tq_entries[] = {{affine, ROWS}, {mischief, 2}, {many_launches, ROWS}};
+void tq_enter(struct tq_scope *scope, const void *tensors, int64_t rows) {
+  uint32_t entry = scope->context->entry;
+  (entry == 0 ? affine : entry == 1 ? mischief : many_launches)(scope, tensors, rows);
+}
+
+const int64_t tq_max_rows[] = {ROWS, 2, ROWS};
 const uint32_t tq_entry_count = 3;

@@ -56,19 +56,13 @@ struct tq_scope {
   struct tq_failure failure;
 };
 
-/* `tensors` is the entry's struct in model.h, or null for the tensors of the io arena. */
-typedef void (*tq_body)(struct tq_scope *scope, const void *tensors, int64_t rows);
-
-struct tq_entry {
-  tq_body run;
-  int64_t max_rows;
-};
-
-/* Generated code defines these two. */
-extern const struct tq_entry tq_entries[];
+/* Generated code defines these three. tq_enter computes the entry that the context names, on
+ * `tensors`, which is its struct of model.h, or null for those of the io arena. */
+void tq_enter(struct tq_scope *scope, const void *tensors, int64_t rows);
+extern const int64_t tq_max_rows[];
 extern const uint32_t tq_entry_count;
 
-/* Runs one of tq_entries. The context is as good after a fault as before it. */
+/* Runs an entry. The context is as good after a fault as before it. */
 enum tq_fault tq_run_on(struct tq_context *context, uint32_t entry, const void *tensors,
                         int64_t rows);
 

@@ -7,9 +7,7 @@
 /* Zeroes io, state and workspace. `now_and_then` may be null. */
 void tq_clear_arenas(void (*now_and_then)(void));
 
-/* Chunk 0 is the table of the others' hashes, so they can be judged only once it is sound. */
-uint64_t tq_chunk_count(void);
-struct tq_region tq_chunk(uint64_t index);
-bool tq_chunk_is_sound(uint64_t index);
+/* One of tq_config.chunks. */
+bool tq_ram_chunk_is_sound(uint64_t index);
 
 #endif

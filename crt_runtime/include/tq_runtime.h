@@ -5,25 +5,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "tq_chunks.h"
 #include "tq_model.h"
 
 #define TQ_MAX_HARTS 16
 #define TQ_BUNDLE_ID_BYTES 16
-
-/* A part of any memory, counted from the start of RAM. Below RAM, the offset wraps around. */
-struct tq_region {
-  uint64_t offset;
-  uint64_t size;
-};
-
-/* How the weights are cut up to be checked and loaded, as package/chunks.py has it. */
-struct tq_chunks {
-  const struct tq_region *spans; /* the weights region, but for the board's holes and `hashes` */
-  uint64_t span_count;
-  uint64_t bytes;          /* of a chunk, unless its span ends first */
-  struct tq_region hashes; /* a u64 for each chunk */
-  uint64_t hash_of_hashes;
-};
 
 /* What one image was built for. The compiler writes it to src/tq_config.c. */
 struct tq_config {
@@ -123,7 +109,7 @@ struct tq_monitor *tq_monitor(void);
 extern void (*tq_before_call)(void);
 extern void (*tq_after_call)(uint32_t call);
 
-/* Runs one of tq_entries. `after_call`, unless null, runs on the lead as each call ends. */
+/* Runs an entry. `after_call`, unless null, runs on the lead as each call ends. */
 void tq_run_entry(uint32_t entry, int64_t rows, void (*after_call)(uint32_t call));
 
 #endif

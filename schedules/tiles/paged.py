@@ -119,3 +119,24 @@ def _split_narrow(r: Routine, word: str, cell: int, low: str, high: str) -> None
 def scalar_paged_tile(*, takes_gp_and_tp: bool) -> Tile:
     source, needs = partial(_source, takes_gp_and_tp=takes_gp_and_tp), frozenset({"riscv64"})
     return Tile(Packing.usual(FIXED), source, "assembly", needs, takes_gp_and_tp=takes_gp_and_tp)
+
+
+def _plain_loops(tile: TileShape) -> str:
+    assert isinstance(tile, PagedShape)
+    return f"""\
+{tile.prototype} {{
+  for (int64_t line = 0; line < lines; line++, lhs += {2 * tile.rows}) {{
+    int64_t first = starts[line / {tile.lines}] + line % {tile.lines} * {2 * tile.panel};
+    for (int i = 0; i < {tile.rows}; i++) {{
+      for (int j = 0; j < {2 * tile.columns}; j++) {{
+        int64_t product = (int64_t)lhs[2 * i + j % 2] * rhs[first + j];
+        sums[i * {tile.columns} + j / 2] += (uint64_t)product;
+      }}
+    }}
+  }}
+}}
+"""
+
+
+# For a library, in place of a tile that fits the registers only with gp and tp.
+PLAIN_PAGED_TILE = Tile(Packing.usual(FIXED), _plain_loops)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from tvm_qwen.numerics.formats import Format
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.board import board_tiles
-from tvm_qwen.schedules.tiles.paged import PagedShape, scalar_paged_tile
+from tvm_qwen.schedules.tiles.paged import PLAIN_PAGED_TILE, PagedShape, scalar_paged_tile
 from tvm_qwen.schedules.tiles.pipelined import vector_paged_tile
 from tvm_qwen.schedules.tiles.portable import portable
 from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
@@ -127,7 +127,7 @@ def paged_tiles(target: Target, shape: PagedShape) -> list[Tile]:
 def implement(target: Target, shape: TileShape) -> tuple[Tile, str]:
     """The best tile that takes `shape`, and its source."""
     if isinstance(shape, PagedShape):
-        tiles = paged_tiles(target, shape)
+        tiles = paged_tiles(target, shape) + [PLAIN_PAGED_TILE] * target.is_library
     else:
         tiles = tiles_for(target, shape.format, shape.packing)
     for tile in tiles:

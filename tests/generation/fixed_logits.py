@@ -18,9 +18,8 @@ from tvm_qwen.target.toolchain import Toolchain
 SOURCE = """
 #include "tq_model.h"
 
-static void body(struct tq_scope *scope, const void *tensors, int64_t rows) {}
-
-static void head(struct tq_scope *scope, const void *tensors, int64_t rows) {
+void tq_enter(struct tq_scope *scope, const void *tensors, int64_t rows) {
+  if (scope->context->entry < 2) return; /* only the heads have work */
   const struct tq_memory *memory = &scope->context->memory;
   const uint32_t *fixed = (const uint32_t *)(memory->io + FIXED);
   uint32_t *logits = (uint32_t *)(memory->io + LOGITS);
@@ -28,7 +27,7 @@ static void head(struct tq_scope *scope, const void *tensors, int64_t rows) {
     for (int64_t id = 0; id < VOCAB; id++) logits[row * VOCAB + id] = fixed[id];
 }
 
-const struct tq_entry tq_entries[] = {{body, ROWS}, {body, 1}, {head, ROWS}, {head, 1}};
+const int64_t tq_max_rows[] = {ROWS, 1, ROWS, 1};
 const uint32_t tq_entry_count = 4;
 """
 

@@ -9,6 +9,7 @@ from tvm_qwen.api.keywords import PackageArgument, SystemMessage, Think
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING
 from tvm_qwen.generation.sampling import Sampling
 from tvm_qwen.package.export import CompilerChoice, write_project
+from tvm_qwen.package.library import check_has_core, check_prefix, write_library
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.staging import check_vacant
 from tvm_qwen.standalone.chat_app import chat_command, chat_files
@@ -26,8 +27,10 @@ def export(
     ],
     *,
     app: Annotated[
-        Literal["forward", "chat"], Option("run the model once, or chat with no host")
+        Literal["forward", "chat", "library"],
+        Option("run the model once, chat with no host, or be called from your own program"),
     ] = "forward",
+    prefix: Annotated[str, Option("a library's name, which begins its symbols", "NAME")] = "model",
     sampling: Sampling = DEFAULT_SAMPLING,
     system: SystemMessage = None,
     think: Think = True,
@@ -45,8 +48,11 @@ def export(
     `sampling`, `system` and `think` fix the settings of the chat app.
     """
     check_options(export, locals())
-    if app == "chat" and kernel is not None:
-        raise InputError("--kernel and --app chat are different projects; give one of them")
+    if app != "forward" and kernel is not None:
+        raise InputError(f"--kernel and --app {app} are different projects; give one of them")
+    if app != "library" and prefix != "model":
+        raise InputError("--prefix names a library; add --app library")
+    check_prefix(prefix)
     if app != "chat" and (sampling, system, think) != (DEFAULT_SAMPLING, None, True):
         raise InputError("--system, --no-think and the sampling flags set a chat; add --app chat")
     if kernel is None and (rows or columns):
@@ -62,6 +68,9 @@ def export(
     if app == "chat":
         files = chat_files(opened, sampling, system, think, progress)
         return write_project(opened, Path(output), files, command=chat_command(opened))
+    if app == "library":
+        check_has_core(opened)
+        return write_library(opened, Path(output), prefix)
     if kernel is None:
         return write_project(opened, Path(output), {})
 

@@ -19,7 +19,5 @@ def execute(args: Namespace, console: Console) -> int:
     if args.json:
         console.json({"project": project})
     else:
-        console.print(
-            f"Wrote {project}. Build and boot it with: make -C {shlex.quote(project)} run"
-        )
+        console.print(f"Wrote {project}. Build and run it with: make -C {shlex.quote(project)} run")
     return 0

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from tvm_qwen.compiler.codegen.image import build_package
+from tvm_qwen.compiler.codegen.sources import entry_points
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Entry, Program
 from tvm_qwen.target.memory_map import plan_memory
@@ -28,17 +29,7 @@ def c_package(
     io_bytes = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
     arenas = io_bytes, state_bytes, 0, stack_bytes
     lines = [f'#include "{name}"' for name in ("tq_model.h", *files) if name.endswith(".h")]
-    for entry, body in entries:
-        lines += [
-            f"static void run_{entry.name}(struct tq_scope *scope, const void *_, int64_t rows) {{",
-            "  __attribute__((unused)) const struct tq_memory *memory = &scope->context->memory;",
-            "  tq_begin_call(scope, 0);",
-            f"  {body}",
-            "}",
-        ]
-    table = ", ".join(f"{{run_{entry.name}, {entry.max_rows}}}" for entry, _ in entries)
-    lines.append(f"const struct tq_entry tq_entries[] = {{{table}}};")
-    lines.append(f"const uint32_t tq_entry_count = {len(entries)};\n")
+    lines.append(entry_points([(e, f"tq_begin_call(scope, 0);\n{body}") for e, body in entries]))
     # A test or a yardstick asks for nothing but RAM.
     board = replace(toolchain.board, spec=msgspec.structs.replace(toolchain.board.spec, memory=()))
     return build_package(

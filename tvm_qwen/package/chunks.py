@@ -1,4 +1,4 @@
-"""How the weights are cut up to be checked and loaded. crt_runtime/ram.c cuts them alike."""
+"""How the weights are cut up to be checked and loaded. crt_runtime/chunks.c cuts them alike."""
 
 from dataclasses import dataclass
 from typing import Self

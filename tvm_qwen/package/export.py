@@ -6,7 +6,7 @@ import re
 import shlex
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -79,12 +79,30 @@ class CompilerChoice:
         return cls(command if options else None, options, left_out)
 
 
+@dataclass(frozen=True)
+class Library:
+    """What a project builds before its example."""
+
+    name: str
+    sources: Sequence[str]
+    flags: Mapping[Dialect, Sequence[str]]
+    # Says which of the project's other sources the example is built from.
+    is_for_example: Callable[[str], bool]
+
+
+def cpu_for(package: Package, dialect: Dialect) -> Cpu:
+    """Only zig is sure to know the core."""
+    tune = package.mtune if dialect == "zig" else None
+    return Cpu(None, package.metadata.cpu_features, vlen=package.vlen, tune=tune)
+
+
 def write_project(
     package: Package,
     output: Path,
     files: Mapping[str, bytes],
     *,
     command: str | None = None,
+    library: Library | None = None,
     count_instructions: bool = False,
 ) -> Path:
     """`files` are added to the project, or take the place of its own.
@@ -94,7 +112,7 @@ def write_project(
     names = [name for name in package.metadata.files if _belongs_in_project(package, name)]
     code = [name for name in names if name.startswith(_SOURCE_FOLDERS)]
     code += [name for name in files if name not in (*code, "main.c")]
-    texts = _render(package, code, command, count_instructions)
+    texts = _render(package, code, command, library, count_instructions)
     with staged(output, check_vacant) as folder:
         for name in (METADATA, *names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -122,15 +140,18 @@ def _belongs_in_project(package: Package, name: str) -> bool:
 
 
 def _render(
-    package: Package, code: list[str], command: str | None, count_instructions: bool
+    package: Package,
+    code: list[str],
+    command: str | None,
+    library: Library | None,
+    count_instructions: bool,
 ) -> dict[str, str]:
     for name in code:
         if not re.fullmatch(r"[\w./-]+", name, re.ASCII):
             raise InputError(f"{package.path}: a Makefile cannot name the source file {name!r}")
     metadata, board, entry = package.metadata, package.board, package.program.entries[0]
-    cpu = Cpu(None, metadata.cpu_features, vlen=metadata.vlen)
-    # Only zig is sure to know the core.
-    tuned = Cpu(None, cpu.features, vlen=cpu.vlen, tune=package.mtune)
+    units = [name for name in code if name.endswith((".c", ".S"))]
+    units = list(filter(library.is_for_example, units)) if library else ["main.c", *units]
     choice = CompilerChoice.of(metadata)
     carried = [
         name for name in metadata.files if re.fullmatch(rf"{CARRIED}/[\w./-]+", name, re.ASCII)
@@ -148,15 +169,17 @@ def _render(
         "flags": {
             dialect: (
                 _wrapped(
-                    lenient(compile_flags(dialect, board, tuned if dialect == "zig" else cpu))
+                    lenient(compile_flags(dialect, board, cpu_for(package, dialect)))
                     + stack_check_flags(dialect, code)
                 ),
-                _wrapped(link_flags(dialect, board, cpu)),
+                _wrapped(link_flags(dialect, board, cpu_for(package, dialect))),
             )
             for dialect in typing.get_args(Dialect)
         },
         "includes": " ".join(INCLUDE_FLAGS),
-        "sources": _wrapped(["main.c", *(name for name in code if name.endswith((".c", ".S")))]),
+        "sources": _wrapped(units),
+        "library": library,
+        "wrapped": _wrapped,
         "headers": _wrapped([*(name for name in code if name.endswith(".h")), *carried]),
         "qemu": _qemu_values(metadata, count_instructions),
         "rtl": board.rtl and _rtl_values(),
@@ -164,7 +187,8 @@ def _render(
         "inputs": entry.inputs,
         "outputs": [_print_arguments(tensor) for tensor in entry.outputs],
     }
-    return {name: render(name, **values) for name in ("main.c", "Makefile")}
+    names = ["Makefile"] if library else ["main.c", "Makefile"]
+    return {name: render(name, **values) for name in names}
 
 
 def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, object] | None:

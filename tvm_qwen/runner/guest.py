@@ -195,7 +195,7 @@ class Guest:
         self.link.cancel()
 
     def entry_index(self, entry_name: str) -> int:
-        """An entry's place in the image's `tq_entries`."""
+        """An entry's number in the image."""
         return [entry.name for entry in self.package.program.entries].index(entry_name)
 
     def read_trace(self, words: int) -> list[CallTiming]:

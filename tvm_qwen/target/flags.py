@@ -6,7 +6,7 @@ from string import ascii_lowercase
 
 from tvm_qwen.target.board import BoardSpec
 from tvm_qwen.target.cpu import MATRIX_FEATURES, Cpu
-from tvm_qwen.target.platforms import Dialect, Words
+from tvm_qwen.target.platforms import BARE_METAL, Dialect, Words
 
 INCLUDE_FLAGS = ("-Icrt_runtime/include", "-Iboard", "-Isrc")
 
@@ -31,6 +31,8 @@ _LLVM_SCALAR = "-fno-vectorize -fno-slp-vectorize -mno-implicit-float"
 _NO_IMPLICIT_VECTORS = Words(
     zig=_LLVM_SCALAR, clang=_LLVM_SCALAR, gcc="-fno-tree-vectorize -mstringop-strategy=scalar"
 )
+# A table of addresses would need patching in a position-independent program.
+_NO_TABLES = Words(every="-fno-jump-tables", gcc="-fno-tree-switch-conversion")
 # Compilers lack these, or have only drafts. Our tiles spell out their encodings.
 _UNNAMED = {"zig": ("zvqdotq",), "clang": ("zvqdotq",), "gcc": MATRIX_FEATURES}
 _LETTER_ORDER = "mafdqcbvh"
@@ -56,12 +58,25 @@ def loosens_floats(option: str) -> bool:
 
 def compile_flags(dialect: Dialect, board: BoardSpec, cpu: Cpu) -> list[str]:
     """For compiling and for linking alike."""
+    return _flags_on(board.platform.flags, dialect, board, cpu)
+
+
+def library_flags(dialect: Dialect, board: BoardSpec, cpu: Cpu) -> list[str]:
+    """For code that links into firmware or a Linux program alike, at any address.
+
+    An older linker cannot read a newer compiler's debug information.
+    """
+    platform = BARE_METAL.flags if board.is_riscv else Words(every="-fPIC -fno-stack-protector")
+    return [*lenient(_flags_on(platform, dialect, board, cpu)), "-g0", *_NO_TABLES.of(dialect)]
+
+
+def _flags_on(platform: Words, dialect: Dialect, board: BoardSpec, cpu: Cpu) -> list[str]:
     return [
         *(_riscv_flags if board.is_riscv else _native_flags)(dialect, cpu),
         *_emulation_flags(board, cpu),
         *_EVERYWHERE,
         *_QUIET.of(dialect),
-        *board.platform.flags.of(dialect),
+        *platform.of(dialect),
         *(f"-DBOARD_{k}={v if v < 4096 else hex(v)}" for k, v in _macros(board).items()),
     ]
 

@@ -17,6 +17,8 @@ class Target:
     board: Board
     cpu: Cpu
     harts: int
+    # The code is for a program that is not ours.
+    is_library: bool = False
 
     @classmethod
     def of(
@@ -68,7 +70,7 @@ class Target:
     @property
     def lends_gp_and_tp(self) -> bool:
         """Whether a tile may take them, since no signal or interrupt will come and need them."""
-        return self.is_emulator and not self.board.platform.is_hosted
+        return self.is_emulator and not (self.board.platform.is_hosted or self.is_library)
 
     @property
     def tiles(self) -> tuple[BoardTile, ...]:

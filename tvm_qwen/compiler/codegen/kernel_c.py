@@ -34,9 +34,12 @@ PRELUDE = """\
 #define TASK static __attribute__((aligned(1024)))
 
 /* Has the harts share loop_body(scope, task, ...), for each task from 0 to tasks - 1. */
-#define PARALLEL(...) PARALLEL_BETWEEN(0, __VA_ARGS__)
-#define PARALLEL_BETWEEN(hooks, loop, tasks, ...) \\
-  tq_launch(scope, hooks, loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
+#define PARALLEL(loop, tasks, ...) \\
+  tq_launch(scope, 0, loop##_task, &(struct loop##_operands){__VA_ARGS__}, tasks)
+/* The same, between the hooks of a board's own tile. */
+#define PARALLEL_ON_TILE(tile, loop, tasks, ...) \\
+  tq_launch(scope, &(struct tq_tile_hooks){tile##_setup, tile##_teardown}, loop##_task, \\
+            &(struct loop##_operands){__VA_ARGS__}, tasks)
 """
 _SCOPE = "struct tq_scope *scope"
 
@@ -52,18 +55,22 @@ class KernelSource:
 
 
 def kernel_source(
-    name: str, loops: tirx.PrimFunc, result: int, vlen: int | None = None, hooks: str | None = None
+    name: str,
+    loops: tirx.PrimFunc,
+    result: int,
+    vlen: int | None = None,
+    own_tile: str | None = None,
 ) -> KernelSource:
     """`loops` is from `lowering.to_loops`, and `result` is the index of its result's buffer.
 
-    `hooks` names those of the board's own tile, if the kernel calls one.
+    If it calls the board's `own_tile`, each hart does so between that tile's hooks.
     """
     variables = Variables(name)
     function = to_flat(variables.with_placeholders(loops))
     if vlen:
         function = variables.with_placeholders(vectorize(function, vlen), again=True)
     pointers = function.params[:-1]
-    if hooks and _calls_tile(_outlined(name, function)[0]):
+    if own_tile and _calls_tile(_outlined(name, function)[0]):
         function = variables.with_placeholders(_as_one_task(function), again=True)
     function, parallel = _outlined(name, function)
     for outlined in parallel.values():
@@ -77,7 +84,7 @@ def kernel_source(
         buffer for buffer, var in zip(buffers, loops.params, strict=False) if var not in stored
     } - {buffers[result]}
     kernel, *bodies = (_with_const(text, inputs) for text in named)
-    launch = f"PARALLEL_BETWEEN(&{hooks}, " if hooks else "PARALLEL("
+    launch = f"PARALLEL_ON_TILE({own_tile}, " if own_tile else "PARALLEL("
     kernel = _with_scope(re.sub(rf"\b({name}\w*)_launch\(", rf"{launch}\1, ", kernel))
     parts = []
     for loop, body in zip(parallel, bodies, strict=True):

@@ -1,6 +1,7 @@
 """The files under a package's src/: entries, kernels and tiles."""
 
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,7 +17,7 @@ from tvm_qwen.compiler.codegen.c_text import (
     plain,
 )
 from tvm_qwen.compiler.codegen.kernel_c import PRELUDE, KernelSource, kernel_source
-from tvm_qwen.compiler.codegen.tiles import hooks_of, tile_sources
+from tvm_qwen.compiler.codegen.tiles import own_tile, tile_sources
 from tvm_qwen.compiler.graph.shapes import Expr
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.kernels import Kernel
@@ -44,6 +45,17 @@ _MODEL_PREAMBLE = """\
 /* Faults and profiles know a call by its index. */
 #define CALL(index, kernel, ...) (tq_begin_call(scope, index), kernel(scope, __VA_ARGS__, rows))
 """
+_ENTRY_POINTS = """\
+void tq_enter(struct tq_scope *scope, const void *given, int64_t rows) {{
+  __attribute__((unused)) const struct tq_memory *memory = &scope->context->memory;
+  switch (scope->context->entry) {{
+{cases}  }}
+}}
+
+const int64_t tq_max_rows[] = {{
+{limits}}};
+const uint32_t tq_entry_count = {count};
+"""
 _MAX_NODES = 8
 
 
@@ -58,8 +70,8 @@ def generate_sources(
     kernels, vlen = {}, _vlen_of_loops(calls, target)
     for kernel in calls.kernels:
         result = 0 if kernel.in_place else -1
-        hooks = hooks_of(kernel, target)
-        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, vlen, hooks)
+        tile = own_tile(kernel, target)
+        kernels[kernel.name] = kernel_source(kernel.name, loops[kernel.name], result, vlen, tile)
         progress.advance("Generating C", len(kernels), len(calls.kernels), kernel.name)
     prototypes = (f"{kernel.prototype};" for kernel in kernels.values())
     return {
@@ -129,18 +141,23 @@ def _declaration(index: int, entry: Entry) -> str:
 def _model(
     calls: CallList, kernels: Mapping[str, KernelSource], weight_offsets: Sequence[int]
 ) -> str:
-    table = [f"    {{serve_{entry.name}, {entry.max_rows}}}," for entry in calls.entries]
     return "\n".join(
         [
             _MODEL_PREAMBLE,
             *(_entry(e, calls.arguments[e.name], kernels, weight_offsets) for e in calls.entries),
-            *(_server(entry) for entry in calls.entries),
-            "const struct tq_entry tq_entries[] = {",
-            *table,
-            "};",
-            f"const uint32_t tq_entry_count = {len(table)};\n",
+            entry_points([(entry, _serving(entry)) for entry in calls.entries]),
         ]
     )
+
+
+def entry_points(entries: Sequence[tuple[Entry, str]]) -> str:
+    """What the runtime calls. Each entry's statements see `scope`, `given`, `memory` and `rows`."""
+    cases = (
+        f"  case {index}: {{\n{textwrap.indent(body, '    ')}\n    break;\n  }}\n"
+        for index, (_, body) in enumerate(entries)
+    )
+    limits = (f"    {entry.max_rows},\n" for entry, _ in entries)
+    return _ENTRY_POINTS.format(cases="".join(cases), limits="".join(limits), count=len(entries))
 
 
 def _entry(
@@ -172,22 +189,18 @@ def _entry(
     return "\n".join([*lines, "}", ""])
 
 
-def _server(entry: Entry) -> str:
+def _serving(entry: Entry) -> str:
     """The entry on its caller's tensors, or else on those that a host put in the io arena."""
     inputs, outputs = _fields(entry)
     return "\n".join(
         [
-            f"static void serve_{entry.name}(",
-            "    struct tq_scope *scope, const void *given, int64_t rows) {",
-            "  const struct tq_memory *memory = &scope->context->memory;",
-            f"  struct tq_model_{entry.name}_tensors tensors = {{",
+            f"struct tq_model_{entry.name}_tensors tensors = {{",
             *(
-                f"      .{name} = (void *)(memory->io + {tensor.offset:#x}),"
+                f"    .{name} = (void *)(memory->io + {tensor.offset:#x}),"
                 for name, tensor in (inputs | outputs).items()
             ),
-            "  };",
-            f"  run_{entry.name}(scope, given ? given : &tensors, memory, rows);",
-            "}\n",
+            "};",
+            f"run_{entry.name}(scope, given ? given : &tensors, memory, rows);",
         ]
     )
 

@@ -1,8 +1,10 @@
 """The files under a package's src/ that hold its tiles, and that check a board's own at boot."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -22,8 +24,6 @@ _HOOKS = """\
 /* A board need define neither hook. */
 __attribute__((weak)) {} {{}}
 __attribute__((weak)) {} {{}}
-const struct tq_tile_hooks {name}_hooks = {{
-    {name}_setup, {name}_teardown}};
 """
 _CHECKS = """\
 /* The board's own tiles, each beside the portable tile that it must agree with. */
@@ -64,15 +64,16 @@ def tile_sources(calls: CallList, target: Target) -> dict[str, str]:
     shapes = sorted({shape for kernel in calls.kernels for shape in kernel.tiles}, key=_order)
     tiles = {shape: implement(target, shape) for shape in shapes}
     files = {"tiles.c": ['#include "tiles.h"\n']}
-    for tile, source in tiles.values():
-        files.setdefault(_file(tile, target), []).append(source)
+    for shape, implemented in tiles.items():
+        for tile, source in _for_image_and_library(*implemented, shape, target):
+            files.setdefault(_file(tile, target), []).append(source)
 
     own = {tile.function: (tile, shape) for shape, (tile, _) in tiles.items() if tile.function}
     prototypes = [shape.prototype for shape in shapes]
     prototypes += [any_panel_prototype(name, tile.packing) for name, (tile, _) in own.items()]
     for name in own:
         hooks = [f"void {name}_{each}(void)" for each in ("setup", "teardown")]
-        prototypes += [*hooks, f"extern const struct tq_tile_hooks {name}_hooks"]
+        prototypes += hooks
         files["tiles.c"].append(_HOOKS.format(*hooks, name=name))
     sources = {name: "\n".join(parts) for name, parts in files.items()}
     sources["tiles.h"] = header("tiles", (f"{each};" for each in prototypes))
@@ -99,10 +100,22 @@ def kernel_stack_bytes(loops: tirx.PrimFunc, kernel: Kernel, target: Target) -> 
     return stack_bytes(loops) + max(tiles, default=0)
 
 
-def hooks_of(kernel: Kernel, target: Target) -> str | None:
-    """A kernel that calls a tile of the board's own does so between that tile's two hooks."""
-    own = next((implement(target, shape)[0].function for shape in kernel.tiles), None)
-    return own and f"{own}_hooks"
+def own_tile(kernel: Kernel, target: Target) -> str | None:
+    """The function of the board's own that the kernel calls, if any."""
+    return next((implement(target, shape)[0].function for shape in kernel.tiles), None)
+
+
+def _for_image_and_library(
+    tile: Tile, source: str, shape: TileShape, target: Target
+) -> list[tuple[Tile, str]]:
+    """A library's caller may have interrupts, so a tile that takes gp or tp gets a stand-in."""
+    if not re.search(r"\b[gt]p\b", source):
+        return [(tile, source)]
+    other, others_source = implement(replace(target, is_library=True), shape)
+    return [
+        (tile, f"#ifndef TQ_LIBRARY\n{source}#endif\n"),
+        (other, f"#ifdef TQ_LIBRARY\n{others_source}#endif\n"),
+    ]
 
 
 def _order(shape: TileShape) -> tuple[str, int, int, int, str]:

@@ -14,13 +14,13 @@
 void tq_prepare_ram(void) {}
 
 static void check_chunk(int64_t index, void *is_damaged) {
-  if (!tq_chunk_is_sound((uint64_t)index)) *(atomic_bool *)is_damaged = true;
+  if (!tq_ram_chunk_is_sound((uint64_t)index)) *(atomic_bool *)is_damaged = true;
 }
 
 /* This also reads the file in, which the first token would have had to wait for anyway. */
 static void check_weights(void) {
   atomic_bool is_damaged = false;
-  TVMBackendParallelLaunch(check_chunk, &is_damaged, (int64_t)tq_chunk_count());
+  TVMBackendParallelLaunch(check_chunk, &is_damaged, (int64_t)tq_chunk_count(&tq_config.chunks));
   if (is_damaged) tq_hosted_stop("%s is damaged; copy it again", tq_command.weights);
 }
 
