@@ -14,7 +14,7 @@ from typing import Self
 
 from tvm_qwen.package import c_source
 from tvm_qwen.package.checksum import copy_sparse
-from tvm_qwen.package.metadata import CC_OPTIONS, IMAGE, METADATA, WEIGHTS, Metadata
+from tvm_qwen.package.metadata import CC_OPTIONS, IMAGE, METADATA, WEIGHTS, Metadata, dense_weights
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
 from tvm_qwen.package.qemu import (
@@ -182,7 +182,7 @@ def _render(
         "wrapped": _wrapped,
         "headers": _wrapped([*(name for name in code if name.endswith(".h")), *carried]),
         "qemu": _qemu_values(metadata, count_instructions),
-        "rtl": board.rtl and _rtl_values(),
+        "rtl": board.rtl and _rtl_values(metadata),
         "loads": [_load(metadata, tensor) for tensor in entry.inputs if is_booted],
         "inputs": entry.inputs,
         "outputs": [_print_arguments(tensor) for tensor in entry.outputs],
@@ -204,8 +204,12 @@ def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, obje
         return {"user_mode": True, "cpus": cpus(partial(user_mode_arguments, features))}
     if board.qemu is None or board.platform.is_hosted:
         return None
-    ram = (WEIGHTS, "share=off,reserve=off")
-    clashes = [(_number(p.since), memory_clash(metadata, p)) for p in PLACEMENTS]
+    size = metadata.memory_map.qemu_ram.size
+    is_longer = size > metadata.memory_map.ram.size
+    ram = ("build/ram.bin" if is_longer else WEIGHTS, "share=off,reserve=off")
+    clashes = [
+        (_number(p.since), _refusal(memory_clash(metadata, p), "This QEMU ")) for p in PLACEMENTS
+    ]
     return {
         "arguments": _wrapped(
             machine_arguments(
@@ -213,14 +217,25 @@ def _qemu_values(metadata: Metadata, count_instructions: bool) -> dict[str, obje
             )
         ),
         "user_mode": False,
+        "longer_ram": is_longer and size,
         "cpus": cpus(partial(cpu_arguments, board.qemu)),
         "clashes": clashes if any(clash for _, clash in clashes) else [],
     }
 
 
-def _rtl_values() -> dict[str, str]:
+def _rtl_values(metadata: Metadata) -> dict[str, object]:
     paths = {"cached": simulator.cached_path(), "verilog": simulator.verilog_folder() or ""}
-    return {name: _make_text(str(path)) for name, path in paths.items()}
+    return {
+        **{name: _make_text(str(path)) for name, path in paths.items()},
+        "lack": _refusal(simulator.lacking_memory(metadata.memory_map)),
+        "weights": metadata.weights_apart,
+    }
+
+
+def _refusal(reason: str | None, subject: str = "") -> str | None:
+    """A recipe's commands that fail with these words, in which a board may have named anything."""
+    words = reason and shlex.quote(subject + reason).replace("$", "$$")
+    return words and f"printf '%s\\n' {words} >&2; exit 1"
 
 
 def _number(version: tuple[int, int]) -> int:
@@ -258,14 +273,14 @@ def _print_arguments(tensor: Tensor) -> str:
 
 
 def dense_weights_name(package: Package) -> str:
-    """It carries the load address, so that the two cannot part."""
-    return f"weights-{package.memory_map.weights.address:#x}.bin"
+    return dense_weights(package.memory_map).name
 
 
 def write_dense_weights(package: Package, folder: Path) -> None:
-    """Writes the weights region alone, for a boot loader or JTAG to place in RAM."""
+    """Writes the weights region alone, for a boot loader or JTAG to put in place."""
     region, path = package.memory_map.weights, folder / dense_weights_name(package)
-    with (package.path / WEIGHTS).open("rb") as ram, path.open("wb") as dense:
-        ram.seek(region.address - package.memory_map.ram.address)
+    name, base = package.metadata.weights_file
+    with (package.path / name).open("rb") as source, path.open("wb") as dense:
+        source.seek(region.address - base)
         for done in range(0, region.size, _PART_BYTES):
-            dense.write(ram.read(min(_PART_BYTES, region.size - done)))
+            dense.write(source.read(min(_PART_BYTES, region.size - done)))
