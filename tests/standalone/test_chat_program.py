@@ -128,6 +128,7 @@ def test_help_names_every_sampling_flag(host):
         (["--threads", "0"], "--threads 0: give a whole number from 1 to"),
         (["--threads", "2x"], "--threads 2x"),
         (["--seed", "-1"], "--seed -1"),
+        (["--seed", "1\n2"], r"--seed 1\?2"),
         (["--seed", str(2**64)], "--seed 1844"),
         (["--temperature", "nan"], "--temperature nan"),
         (["--top-p", "1.5"], "above 0 and at most 1"),
