@@ -7,6 +7,8 @@
  * above it. The body rounds to nearest, whatever mode its caller has chosen. */
 _Static_assert(offsetof(struct tq_scope, way_out) == 8, "the assembly below");
 
+/* Only the assembly reads the parameters. */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 #define BARE __attribute__((naked, no_instrument_function))
 #define EACH_SAVED(integer, real)                  \
   ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11\n" \
