@@ -67,6 +67,7 @@ def test_settings_are_fixed_and_gcc_builds_it(package, tmp_path):
     [
         ({"system": "x"}, "add --app chat"),
         ({"app": "chat", "system": "~" * 300}, "alone fill the context"),
+        ({"app": "library", "system": "x"}, "at run time"),
         ({"app": "chat", "kernel": "k"}, "--kernel"),
         ({"app": "shell"}, "--app shell: choose from forward, chat"),
     ],

@@ -13,6 +13,7 @@ from tvm_qwen.package.library import check_has_core, check_prefix, write_library
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.staging import check_vacant
 from tvm_qwen.standalone.chat_app import chat_command, chat_files
+from tvm_qwen.standalone.language_library import language_extension
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.options import Option, Range, check_options
 from tvm_qwen.system.progress import SILENT, Progress
@@ -45,7 +46,8 @@ def export(
 ) -> Path:
     """Writes a C project to a new or empty folder: an `app`, or one `kernel` as a test.
 
-    `sampling`, `system` and `think` fix the settings of the chat app.
+    `sampling`, `system` and `think` fix the settings of the chat app. A library takes the first two
+    at run time.
     """
     check_options(export, locals())
     if app != "forward" and kernel is not None:
@@ -53,7 +55,11 @@ def export(
     if app != "library" and prefix != "model":
         raise InputError("--prefix names a library; add --app library")
     check_prefix(prefix)
-    if app != "chat" and (sampling, system, think) != (DEFAULT_SAMPLING, None, True):
+    if app == "library" and (sampling, system) != (DEFAULT_SAMPLING, None):
+        raise InputError(
+            "a library takes --system and the sampling settings at run time; leave them out"
+        )
+    if app == "forward" and (sampling, system, think) != (DEFAULT_SAMPLING, None, True):
         raise InputError("--system, --no-think and the sampling flags set a chat; add --app chat")
     if kernel is None and (rows or columns):
         raise InputError(f"--{'rows' if rows else 'columns'} cuts a kernel; name one with --kernel")
@@ -70,7 +76,8 @@ def export(
         return write_project(opened, Path(output), files, command=chat_command(opened))
     if app == "library":
         check_has_core(opened)
-        return write_library(opened, Path(output), prefix)
+        extension = language_extension(opened, prefix, think, progress)
+        return write_library(opened, Path(output), prefix, extension)
     if kernel is None:
         return write_project(opened, Path(output), {})
 
