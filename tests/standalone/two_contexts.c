@@ -103,6 +103,21 @@ static void check_errors(struct model_context *context) {
   EXPECT(model_encode(text, MODEL_ENCODE_PLAIN, ids, 9, &count, work, 1) == MODEL_SHORT_BUFFER);
 }
 
+/* A fault ends an answer, and nothing that it left in the cache is used again. */
+static void check_fault(struct side *side, struct model_buffer weights) {
+  const uint32_t ids[] = {1, 1, 1};
+  struct model_completion done;
+  EXPECT(!model_generate(side->context, ids, 3, &side->sampling, stop_at_once, NULL, &done));
+  uint32_t first = done.ids[0];
+  void *saved = memcpy(malloc(weights.size), weights.data, weights.size);
+  memset(weights.data, 0xFF, weights.size);
+  EXPECT(model_generate(side->context, ids, 3, &side->sampling, NULL, NULL, NULL) ==
+         MODEL_NON_FINITE_INPUT);
+  memcpy(weights.data, saved, weights.size);
+  EXPECT(!model_generate(side->context, ids, 3, &side->sampling, stop_at_once, NULL, &done));
+  EXPECT(done.reused_tokens == 0 && done.ids[0] == first);
+}
+
 static struct model_buffer allocate(struct model_need need) {
   size_t size = (need.size / need.alignment + 1) * need.alignment;
   return (struct model_buffer){memset(aligned_alloc(need.alignment, size), 0xA5, size), need.size};
@@ -142,4 +157,5 @@ int main(int count, char **arguments) {
   }
   for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
   check_errors(sides[0].context);
+  check_fault(&sides[0], weights);
 }

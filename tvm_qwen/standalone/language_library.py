@@ -67,7 +67,7 @@ def _text_files(
                 package, tokenizer, Sampling(), None, think
             )
         except InputError as error:
-            reason = str(error)
+            reason = str(error).rsplit("; ", 1)[0]  # its remedy is for the chat app
     lack = "has no chat" if tokenizing else "generates from ids, but has no tokenizer or chat"
     progress.note(f"The library {lack}: {reason}.")
     return tokenizing, {}
