@@ -1,5 +1,6 @@
 """An exported library, in programs that are not ours."""
 
+import ctypes
 import functools
 import re
 import shutil
@@ -15,9 +16,12 @@ import tvm_qwen
 from command_line import save_graph
 from exported_project import fnv_1a
 from host_tools import GCC, ZIG, make_run
+from tvm_qwen.numerics.formats import FIXED
+from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.package.c_source import initializer
 from tvm_qwen.package.c_symbols import global_symbols
 from tvm_qwen.package.export import dense_weights_name
+from tvm_qwen.schedules.tiles.paged import PLAIN_PAGED_TILE, PagedShape
 
 CALLERS = Path(__file__).with_name("callers")
 ROWS, DEPTH, WIDTH = 8, 128, 320
@@ -235,6 +239,22 @@ def test_a_cmake_project_in_cpp_links_it(library, tmp_path):
 def test_bad_flags_are_refused(cli, tiny, tmp_path, flags, words):
     assert cli("export", tiny, "-o", tmp_path / "project", *flags).refused(words)
     assert not (tmp_path / "project").exists()
+
+
+@pytest.mark.parametrize("bits", [16, 32])
+def test_the_plain_stand_in_of_a_paged_tile_reads_each_block(tmp_path, bits):
+    needs("gcc")
+    shape = PagedShape(Packing.usual(FIXED), 3, 4, 6, lines=5, rhs_bits=bits)
+    (tmp_path / "tile.c").write_text("#include <stdint.h>\n" + PLAIN_PAGED_TILE.source(shape))
+    output_of("gcc", "-shared", "-fPIC", "tile.c", "-o", "tile.so", cwd=tmp_path)
+    draw, order = np.random.default_rng(0).integers, np.array([2, 0])
+    lhs = draw(-(2**28), 2**28, (10, 3, 2), np.int32)
+    rhs = draw(-(2**15), 2**15, (3, 5, 6, 2), f"int{bits}")
+    sums, starts = np.ones((3, 4), np.int64), order * rhs[0].size
+    pointers = (ctypes.c_void_p(each.ctypes.data) for each in (sums, lhs, rhs, starts))
+    ctypes.CDLL(tmp_path / "tile.so")[shape.name](*pointers, ctypes.c_int64(10))
+    lines = rhs[order].reshape(10, 6, 2)[:, :4]
+    np.testing.assert_array_equal(sums, 1 + np.einsum("lik,ljk->ij", lhs, lines, dtype=np.int64))
 
 
 def test_the_globals_of_a_boards_tile_are_found():
