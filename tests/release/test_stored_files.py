@@ -168,6 +168,13 @@ def test_a_main_c_of_the_users_own(unpack, version, package):
     assert make_run("project").strip() == released_logits(package).tobytes().hex()
 
 
+@each_version
+def test_a_stored_package_says_what_a_library_needs(unpack, cli, version):
+    unpack(version, "checkpoint-int8")
+    outcome = cli("export", "checkpoint-int8", "--app", "library", "-o", "project")
+    assert outcome.refused("compile the model again")
+
+
 def test_a_program_that_follows_the_manual(unpack):
     unpack(1, "onnx-fixed", "checkpoint-int8")
     output_of(sys.executable, HERE / "user" / "program.py")
