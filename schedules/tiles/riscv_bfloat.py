@@ -55,11 +55,14 @@ class _Ordinary:
         *self.sums, self.of_zeros = (
             r.take(tile.rows, or_float=True) for _ in range(tile.columns + 1)
         )
-        self.words = r.take(run_length(tile.columns, r.free), or_float=True)
+        # SUMS waits on the stack, so that a run of 4x8 has all its words within the psABI too.
+        run = run_length(tile.columns, r.free + 1)
+        self.words = [*r.take(min(run, r.free), or_float=True), SUMS][:run]
 
     def write(self) -> None:
         r, tile = self.r, self.tile
-        r.emit("addi sp, sp, -16", f"sd {LHS}, 0(sp)", f"sd {RHS}, 8(sp)")
+        kept = [f"{pointer}, {n * WORD}(sp)" for n, pointer in enumerate((LHS, RHS, SUMS))]
+        r.emit("addi sp, sp, -32", *(f"sd {each}" for each in kept))
         r.emit(f"li {self.x}, {ZERO_SLOTS:#x}")
         r.move(self.zeros, self.x)
         r.advance(RHS, HEADER_LINES * self.line)
@@ -71,7 +74,7 @@ class _Ordinary:
         r.advance(RHS, self.line)
         r.emit(f"bne {LHS}, {END}, 1b")
         r.move(_LISTS, RHS)
-        r.emit(f"ld {LHS}, 0(sp)", f"ld {RHS}, 8(sp)", "addi sp, sp, 16")
+        r.emit(*(f"ld {each}" for each in kept), "addi sp, sp, 32")
         self._finish()
 
     def _load_run(self, first: int) -> list[tuple[str, list[str]]]:

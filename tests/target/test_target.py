@@ -83,7 +83,7 @@ def test_usable_memory_follows_the_cgroup_limit(tmp_path, monkeypatch):
 
 def test_an_unknown_target_lists_the_boards():
     with pytest.raises(
-        InputError, match="host, qemu-virt, qemu-virt-sbi, rocket, sifive-u, spike, or"
+        InputError, match="host, linux, qemu-virt, qemu-virt-sbi, rocket, sifive-u, spike, or"
     ):
         load_board("qemu")
 

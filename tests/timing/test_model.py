@@ -99,8 +99,9 @@ def test_a_board_can_replace_llvms_cost(tmp_path):
     assert 500_000 < cycles_of_loop(tmp_path, "div t0, t0, t0", "rocket-rv64", cost) < 504_000
 
 
-def test_vmadot_is_assumed_to_take_a_cycle_on_the_x60(tmp_path):
-    toolchain = Toolchain(load_board("qemu-virt"), None, "+xsmtvdot", 256, "spacemit-x60")
+@pytest.mark.parametrize("board", ["qemu-virt", "linux"])
+def test_vmadot_is_assumed_to_take_a_cycle_on_the_x60(tmp_path, board):
+    toolchain = Toolchain(load_board(board), None, "+xsmtvdot", 256, "spacemit-x60")
     vmadots = ".rept 500; .insn r 0x2b, 3, 0x71, x8, x1, x2; .endr"
     body = f'__asm__ volatile("vsetvli t0, zero, e8, m1, ta, ma; {vmadots}" ::: "t0");'
     entry = Entry("all", 1, (), (), (Call("all", "all"),))

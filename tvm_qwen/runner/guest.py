@@ -31,6 +31,7 @@ from tvm_qwen.runner.protocol import (
 from tvm_qwen.runner.qemu import spread_harts
 from tvm_qwen.runner.rtl import note_if_long
 from tvm_qwen.system.arrays import Array
+from tvm_qwen.system.errors import TvmQwenError
 from tvm_qwen.system.progress import SILENT, Progress
 from tvm_qwen.system.text import one_line
 
@@ -215,6 +216,12 @@ class Guest:
         if self._count_source:
             seconds = sum(timing.end - timing.start for timing in timings)
         count = round(seconds * _COUNTS_PER_SECOND)
+        counts = self.counts_instructions or self.counts_cycles
+        if counts and timings and not count and self.package.board.platform.is_hosted:
+            raise TvmQwenError(
+                "Linux gives the program no counters; allow them with "
+                "`sudo sysctl kernel.perf_event_paranoid=2`"
+            )
         return CallResult(
             seconds,
             instructions=count if self.counts_instructions else None,

@@ -237,8 +237,8 @@ def _qemu_diagnosis(
 ) -> str | None:
     if re.search(r"load plugin|option 'plugin'|-plugin\b", printed):
         return (
-            f"{qemu} cannot load the plugin that models cycles ({one_line(printed)}); "
-            "give --qemu one that was built with plugins, as Debian's is"
+            f"{qemu} cannot load the plugin that counts ({one_line(printed)}); "
+            "give --qemu one that was built with plugins, which a static QEMU never is"
         )
     refused = re.search(r"can't apply global \S*riscv-cpu\.(\w+=\w+):", printed)
     if not (extension := refused and switches.get(refused[1])):
