@@ -14,15 +14,14 @@ struct bundle_header {
   uint8_t id[TQ_BUNDLE_ID_BYTES];
 };
 
-static void check_bundle(const uint8_t *weights) {
+int64_t tq_first_foreign_byte(const uint8_t *weights) {
   struct bundle_header expected = {{'T', 'Q', 'B', 'U', 'N', 'D', 'L', 'E'}, 1, 0, {0}};
   expected.size = tq_config.weights.size;
   __builtin_memcpy(expected.id, tq_config.bundle_id, sizeof expected.id);
   for (int64_t i = 0; i < (int64_t)sizeof expected; i++) {
-    if (weights[i] != ((const uint8_t *)&expected)[i]) {
-      tq_raise((struct tq_fault_report){.fault = TQ_FAULT_BUNDLE, .detail = i});
-    }
+    if (weights[i] != ((const uint8_t *)&expected)[i]) return i;
   }
+  return -1;
 }
 
 /* weights.bin has this stamp in its monitor region. Where RAM is that file, the arenas are zero
@@ -84,7 +83,8 @@ _Noreturn void tq_boot(uint32_t hart) {
       .workspace = ram + tq_config.workspace.offset,
   };
   if (take_stamp()) {
-    check_bundle(tq_arenas.weights);
+    int64_t at = tq_first_foreign_byte(tq_arenas.weights);
+    if (at >= 0) tq_raise((struct tq_fault_report){.fault = TQ_FAULT_BUNDLE, .detail = at});
   } else {
     tq_prepare_ram();
   }

@@ -18,10 +18,10 @@
 
 #include "tq_board.h"
 #include "tq_hosted.h"
+#include "tq_ram.h"
 #include "tq_runtime.h"
 
 #define PAGE_BYTES 4096
-#define BUNDLE_ID_OFFSET 24
 #define SPARE_STACK_BYTES (8 << 20) /* for libc, signal handlers and the sanitizers */
 
 /* Linked in only under the address sanitizer. */
@@ -124,8 +124,8 @@ static void map_weights(const char *path, bool is_shared) {
   int flags = (is_shared ? MAP_SHARED : MAP_PRIVATE) | MAP_FIXED | MAP_NORESERVE;
   require(mmap(ram, size, PROT_READ | PROT_WRITE, flags, file, 0) != MAP_FAILED, path);
   close(file);
-  const uint8_t *id = ram + tq_config.weights.offset + BUNDLE_ID_OFFSET;
-  if (memcmp(id, tq_config.bundle_id, sizeof tq_config.bundle_id) != 0) {
+  /* The runner gets this as a fault instead. */
+  if (!is_shared && tq_first_foreign_byte(ram + tq_config.weights.offset) >= 0) {
     tq_hosted_stop("%s is not this program's weights.bin: it belongs to another model", path);
   }
 }

@@ -98,11 +98,11 @@ def test_no_tile_takes_gp_or_tp(vlen):
     assert not any(t.takes_gp_and_tp for each in FORMATS.values() for t in tiles_for(target, each))
 
 
-def test_it_is_made_for_qemu_until_a_core_is_named():
-    plain, tuned = Target.of("linux"), Target.of("linux", mtune="spacemit-x60")
-    assert tiles_for(plain, FORMATS["fixed"])[0].for_emulator
-    assert not tiles_for(tuned, FORMATS["fixed"])[0].for_emulator
-    assert [t.board.default_numerics(t.mtune) for t in (plain, tuned)] == ["fixed", "fp32"]
+def test_it_is_made_for_qemu_unless_a_core_or_a_board_is_named(tmp_path):
+    own = str(tvm_qwen.new_board(tmp_path / "own", "linux").path)
+    targets = Target.of("linux"), Target.of("linux", mtune="spacemit-x60"), Target.of(own)
+    assert [tiles_for(t, FORMATS["fixed"])[0].for_emulator for t in targets] == [True, False, False]
+    assert [t.board.default_numerics(t.mtune) for t in targets] == ["fixed", "fp32", "fp32"]
 
 
 @pytest.mark.parametrize(

@@ -293,15 +293,12 @@ class Board:
     @property
     def is_emulator(self) -> bool:
         """A built-in board is one of QEMU's machines. A user's own stands for their chip."""
-        return self.is_built_in and self._runs_on_qemu
-
-    @property
-    def _runs_on_qemu(self) -> bool:
-        return self.spec.qemu is not None or (self.spec.is_riscv and self.platform.is_hosted)
+        return self.is_built_in and (self.spec.qemu is not None or self.spec.boot == "linux")
 
     def default_numerics(self, mtune: str | None = None) -> Literal["fixed", "fp32"]:
         """`fixed` is quick under QEMU. On a chip it is slow, unless the chip has a tile for it."""
-        is_chip = self.spec.is_riscv and (not self._runs_on_qemu or mtune or self.spec.mtune)
+        is_for_qemu = self.is_emulator or self.spec.qemu
+        is_chip = self.spec.is_riscv and (not is_for_qemu or mtune or self.spec.mtune)
         has_tile = any(tile.format == "fixed" for tile in self.tiles)
         return "fp32" if is_chip and not has_tile else "fixed"
 
