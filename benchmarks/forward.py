@@ -50,7 +50,7 @@ def harts(h: Harness) -> None:
         for guest in guests:
             for tensor in guest.package.program.entries[0].inputs:
                 guest.write(tensor, inputs[tensor.name])
-        apart, (together,) = in_turns([[left, right], [both]], "forward")
+        apart, (together,) = in_turns([[left, right], [both]], lambda guest: guest.call("forward"))
         first, second = (g.read(g.package.program.entries[0].outputs[0]) for g in (left, both))
     share = 100 / together / sum(1 / seconds for seconds in apart)
     note = f"{together:.1f} s, against {apart[0]:.1f} s and {apart[1]:.1f} s"

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +55,17 @@ def threads(h: Harness, folder: Path) -> None:
             guest.write(tensors["block_table"], np.arange(tensors["block_table"].shape[1])[None])
             guest.write(tensors["token_ids"], ids)
             guest.write(tensors["positions"], np.arange(len(ids)))
-            guest.call("decode")  # brings the weights into memory
-        for entry, rows, calls in (("prefill", len(ids), 1), ("decode", 1, _DECODED_TOKENS)):
-            apart, (together,) = in_turns([[left, right], [both]], entry, rows, h.rounds * calls)
+            _steps(guest, "decode", 1, 1)  # brings the weights into memory
+        for entry, rows, count in (("prefill", len(ids), 1), ("decode", 1, _DECODED_TOKENS)):
+            work = partial(_steps, entry=entry, rows=rows, count=h.rounds * count)
+            apart, (together,) = in_turns([[left, right], [both]], work)
             share = 100 / together / sum(1 / seconds for seconds in apart)
             note = f"{together:.2f} s, against {apart[0]:.2f} s and {apart[1]:.2f} s"
             h.figure(f"two threads in int8, {entry}", share, "%", at_least=90, note=note)
+
+
+def _steps(guest: Guest, entry: str, rows: int, count: int) -> None:
+    """Each with the logits of one row, as in generation."""
+    for _ in range(count):
+        guest.call(entry, rows)
+        guest.call(f"{entry}_head")

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from tvm_qwen.runner.guest import Guest
@@ -12,15 +12,14 @@ _SECONDS_FOR_EACH_GUEST = 0.25
 
 
 def in_turns(
-    teams: Sequence[Sequence[Guest]], entry: str, rows: int = 1, calls: int = 1
+    teams: Sequence[Sequence[Guest]], work: Callable[[Guest], object]
 ) -> list[list[float]]:
-    """How long each guest took over `entry`, while its team had the machine and the rest stood."""
+    """How long each guest took over `work`, while its team had the machine and the rest stood."""
     guests = [guest for team in teams for guest in team]
     seconds = dict.fromkeys(guests, 0.0)
 
     def call(guest: Guest) -> float:
-        for _ in range(calls):
-            guest.call(entry, rows)
+        work(guest)
         return time.monotonic()
 
     with ThreadPoolExecutor(len(guests)) as pool:

@@ -22,6 +22,7 @@
 #include "tq_runtime.h"
 
 #define PAGE_BYTES 4096
+#define AWAKE_NANOSECONDS 500000
 #define SPARE_STACK_BYTES (8 << 20) /* for libc, signal handlers and the sanitizers */
 
 /* Linked in only under the address sanitizer. */
@@ -30,6 +31,7 @@ __attribute__((weak)) void __asan_poison_memory_region(const volatile void *star
 static uint8_t *ram;
 static uint32_t threads;
 static cpu_set_t cores;
+static bool has_core_each;
 static sem_t doorbells[TQ_MAX_HARTS];
 static struct {
   uint8_t bytes[PAGE_BYTES];
@@ -44,7 +46,6 @@ uint8_t *tq_board_ram(void) { return ram; }
 uint32_t tq_board_hart_count(void) { return 0; }
 uint32_t tq_hart_count(void) { return threads; }
 void tq_board_ring(uint32_t hart) { sem_post(&doorbells[hart]); }
-void tq_board_sleep(uint32_t hart) { sem_wait(&doorbells[hart]); } /* a signal may wake it too */
 __attribute__((weak)) uint64_t tq_board_instructions(void) { return 0; }
 _Noreturn void tq_board_power_off(int status) { _exit(status); }
 
@@ -88,6 +89,17 @@ uint64_t tq_board_ticks(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+/* To wake a thread takes as long as a small kernel, so one that has a core to itself first waits
+ * a moment awake. A signal may wake it too. */
+void tq_board_sleep(uint32_t hart) {
+  uint64_t end = has_core_each ? tq_board_ticks() + AWAKE_NANOSECONDS : 0;
+  while (sem_trywait(&doorbells[hart]) != 0) {
+    if (tq_board_ticks() < end) continue;
+    sem_wait(&doorbells[hart]);
+    return;
+  }
 }
 
 _Noreturn void tq_board_park(void) {
@@ -138,7 +150,7 @@ static void poison_after(struct tq_region arena) {
 /* Deals the allowed cores out among the threads, where there are enough. Linux would often wake a
  * thread on the core of the one that rang it, and take as long as a kernel to move it. */
 static void take_share_of_cores(uint32_t hart) {
-  if (threads > (uint32_t)CPU_COUNT(&cores)) return;
+  if (!has_core_each) return;
   cpu_set_t share = cores;
   for (uint32_t core = 0, dealt = 0; core < CPU_SETSIZE; core++) {
     if (CPU_ISSET(core, &cores) && dealt++ % threads != hart) CPU_CLR(core, &share);
@@ -167,6 +179,7 @@ _Noreturn void tq_hosted_boot(struct tq_hosted_options options) {
   require(sched_getaffinity(0, sizeof cores, &cores) == 0, "the cores to run on");
   threads = options.threads ? options.threads : (uint32_t)CPU_COUNT(&cores);
   if (threads > TQ_MAX_HARTS) threads = TQ_MAX_HARTS;
+  has_core_each = threads <= (uint32_t)CPU_COUNT(&cores);
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, 2 * tq_config.stack_stride + SPARE_STACK_BYTES);
