@@ -5,7 +5,7 @@ their last bit by thousands, so more exact ones would agree with it less.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,14 +71,26 @@ class Llama3:
         return np.asarray((1 - kept) * plain / self.factor + kept * plain, np.float32)
 
 
-RopeScaling = Interpolation | Yarn | Llama3
+@dataclass(frozen=True)
+class LongRope:
+    """Slows each pair by a factor of its own, and by another in a text over the original length."""
+
+    factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_length: int
+
+    def frequencies(self, periods: Floats, theta: float) -> Floats:
+        return np.reciprocal(np.array(self.factors, np.float32) * periods)
+
+
+RopeScaling = Interpolation | Yarn | Llama3 | LongRope
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Element i of a head is paired with element i + head_dim / 2."""
+    """Turns the first `width` elements of a head, and pairs element i with i + width / 2."""
 
-    head_dim: int
+    width: int
     theta: float
     scaling: RopeScaling | None = None
     attention_factor: float = 1.0
@@ -91,16 +103,28 @@ class Rope:
         yarn = self.scaling
         return int(yarn.factor * yarn.original_length) if isinstance(yarn, Yarn) else 0
 
+    @property
+    def switch(self) -> int | None:
+        """The length beyond which a text turns otherwise, from its first position on."""
+        return self.scaling.original_length if isinstance(self.scaling, LongRope) else None
+
+    def for_length(self, length: int) -> "Rope":
+        """As it turns a text of so many tokens."""
+        scaling = self.scaling
+        if isinstance(scaling, LongRope) and length > scaling.original_length:
+            return replace(self, scaling=replace(scaling, factors=scaling.long_factors))
+        return self
+
     def frequencies(self) -> Floats:
         """Radians per position, for each pair."""
-        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
+        exponents = np.arange(0, self.width, 2, dtype=np.float32) / self.width
         # Powers, cosines and sines go through float64, so that every host rounds them alike.
         periods = np.power(np.float32(self.theta), exponents, dtype=np.float64).astype(np.float32)
         scaled = (self.scaling or Interpolation(1)).frequencies(periods, self.theta)
         return np.asarray(scaled / (self.divisors or 1), np.float32)
 
     def tables(self, length: int) -> tuple[Floats, Floats]:
-        """Cosines and sines [length, head_dim / 2], times the attention factor."""
+        """Cosines and sines [length, width / 2], times the attention factor."""
         angles = np.outer(np.arange(length, dtype=np.float32), self.frequencies())
         cos = np.cos(angles, dtype=np.float64).astype(np.float32)
         sin = np.sin(angles, dtype=np.float64).astype(np.float32)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -124,11 +125,25 @@ class _Builder:
 
     def rotate(self, x: Var, rope: Rope) -> Var:
         if rope not in self._cos_sin:
-            halves = rope.tables(self.capacity.max_length)
-            tables = (self.graph.constant(np.tile(half, 2)[:, None]) for half in halves)
             with self.within("model.rotary_emb"):
-                self._cos_sin[rope] = [self.apply("gather", t, self.positions) for t in tables]
-        return self.apply("rope", x, *self._cos_sin[rope])
+                self._cos_sin[rope] = self._look_up(rope)
+        turned = self.apply("rope", self.graph.slice(x, -1, 0, rope.width), *self._cos_sin[rope])
+        return self.graph.concat([turned, self.graph.slice(x, -1, rope.width)], -1)
+
+    def _look_up(self, rope: Rope) -> list[Var]:
+        """Each row's cosines and sines. The tables of long texts lie after those of short ones."""
+        apply, rows, length = self.apply, self.positions, self.capacity.max_length
+        halves = list(rope.for_length(length).tables(length))
+        if (switch := rope.switch) and switch < length:
+            halves = [np.vstack(each) for each in zip(rope.tables(switch), halves, strict=True)]
+            is_short = apply("less_equal", apply("gather", self._lengths, self.sequences), switch)
+            rows = apply("where", is_short, rows, apply("add", rows, switch))
+        tables = (self.graph.constant(np.tile(half, 2)[:, None]) for half in halves)
+        return [apply("gather", table, rows) for table in tables]
+
+    @cached_property
+    def _lengths(self) -> Var:
+        return self.graph.input("lengths", (self.capacity.max_batch,), "int32")
 
     def attend(self, q: Var, k: Var, v: Var, scale: float, window: int | None) -> Var:
         attention = Attention(
