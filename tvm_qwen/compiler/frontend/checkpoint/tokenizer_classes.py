@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvm_qwen.generation.tokenizer_format import BYTES, QWEN_WORDS, Definition, in_turn, split_by
+from tvm_qwen.generation.tokenizer_format import (
+    BYTES,
+    QWEN35_WORDS,
+    QWEN_WORDS,
+    Definition,
+    in_turn,
+    split_by,
+)
 from tvm_qwen.models.family import Family
 from tvm_qwen.models.fields import Fields
 
@@ -75,16 +82,19 @@ def sentencepiece_decoder(adds_space: bool) -> Definition:
 
 TokenizerClass = ByteLevelClass | SentencePieceClass
 
+
+def _qwen(words: str, *, plain_special_tokens: bool) -> ByteLevelClass:
+    special = dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)
+    steps = split_by(words), BYTES | {"use_regex": False}
+    return ByteLevelClass(special, {"type": "NFC"}, steps, plain_special_tokens)
+
+
 _CLASSES: dict[str, TokenizerClass] = {
     "GPT2Tokenizer": ByteLevelClass(
         dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), None, (BYTES,)
     ),
-    "Qwen2Tokenizer": ByteLevelClass(
-        dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END),
-        {"type": "NFC"},
-        (split_by(QWEN_WORDS), BYTES | {"use_regex": False}),
-        plain_special_tokens=True,
-    ),
+    "Qwen2Tokenizer": _qwen(QWEN_WORDS, plain_special_tokens=True),
+    "Qwen3_5Tokenizer": _qwen(QWEN35_WORDS, plain_special_tokens=False),
     "LlamaTokenizer": SentencePieceClass(
         {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     ),

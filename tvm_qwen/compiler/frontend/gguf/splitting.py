@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from tvm_qwen.generation.tokenizer_format import BYTES, QWEN_WORDS, Definition, in_turn, split_by
+from tvm_qwen.generation.tokenizer_format import (
+    BYTES,
+    QWEN35_WORDS,
+    QWEN_WORDS,
+    Definition,
+    in_turn,
+    split_by,
+)
 
 _LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -46,6 +53,7 @@ def _named(names: str, splitting: Splitting) -> dict[str, Splitting]:
 
 SPLITTINGS = {
     **_named("qwen2 deepseek-r1-qwen f2llmv2", replace(_QWEN, normalizer={"type": "NFC"})),
+    "qwen35": Splitting(_by(QWEN35_WORDS), {"type": "NFC"}),
     **_named("kormo domyn-edge megrez stablelm2 hunyuan solar-open grok-2", _QWEN),
     **_named(
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
