@@ -129,13 +129,13 @@ def write_checkpoint(model: Any, folder: Path, prompt_length: int, **options: An
     np.savez(folder / "expected.npz", prompt_ids=prompt_ids, tokens=tokens, logits=logits)
 
 
-def chatml_tokenizer(template: str) -> Any:
+def chatml_tokenizer(template: str, size: int = 384) -> Any:
     """Byte-level BPE with Qwen3's added tokens, so any text can be written."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=384, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
     bpe.train_from_iterator([TOKENIZER_TEXT], trainer)
     bpe.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     bpe.add_tokens(["<think>", "</think>"])

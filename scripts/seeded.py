@@ -10,13 +10,15 @@ from transformers.initialization import no_init_weights
 
 NEW_TOKENS = 24
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm")  # these weigh by 1 + w
 
 
-def seeded_model(config: Any, seed: int = 0) -> Any:
+def seeded_model(config: Any, seed: int = 0, *, signed: bool = False) -> Any:
     """An FP32 model in which every weight matters, with logits of standard deviation about 4.
 
     transformers' own initialisation leaves norms at 1, biases at 0 and attention nearly
-    uniform, which would hide most mistakes.
+    uniform, which would hide most mistakes. `signed` negates half of the last norm, without which
+    a narrow model with a tied head mostly repeats its input.
     """
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(config, **EAGER)
@@ -29,7 +31,13 @@ def seeded_model(config: Any, seed: int = 0) -> Any:
             parameter.normal_(0, 0.5, generator=generator)
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
-    model.model.norm.weight *= 4
+    norms = [module for name, module in model.named_modules() if name.endswith("norm")]
+    norms[-1].weight *= 4
+    if signed:
+        norms[-1].weight[::2] *= -1
+    for norm in norms:
+        if type(norm).__name__ in OFFSET_NORMS:
+            norm.weight -= 1
     round_to_bf16(model)
     return model.eval()
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from tvm_qwen.models.decoder import HEAD, Layer, ModelConfig, parts
 from tvm_qwen.models.fields import Fields
+from tvm_qwen.models.gguf_change import UNCHANGED, GgufChange, interleaved
 from tvm_qwen.models.layers import Attention, Block, Linear, RmsNorm, SwiGlu
 from tvm_qwen.models.rope import Rope, read_rope
 
@@ -63,10 +64,16 @@ class Family:
     }
     # Whether llama.cpp's RoPE pairs neighbours, for which the converter reorders the rows.
     gguf_interleaves = False
+    # What a checkpoint's norms add to their weights. The converter adds it once and for all.
+    norm_offset = 0.0
+    # What `compile` tells the user about how it reads the checkpoint.
+    remark: str | None = None
     # transformers' defaults, where families differ in them.
     default_positions = 2048
     default_head_dim: int | None = None
     default_tokenizer: str | None = None
+    default_epsilon = 1e-6
+    default_tied = False
 
     def __init__(self, fields: Fields, tensors: Collection[str] | None = None) -> None:
         self.fields, self.tensors = fields, tensors
@@ -100,7 +107,7 @@ class Family:
             self.fields.integer("vocab_size", most=MAX_WIDTH),
             self.hidden_size,
             max([self.positions, *reaches]),
-            not self.has(HEAD, not self.fields.flag("tie_word_embeddings")),
+            not self.has(HEAD, not self.fields.flag("tie_word_embeddings", self.default_tied)),
             (*blocks, self.norm("model.norm")),
         )
 
@@ -142,8 +149,9 @@ class Family:
         return Linear(path, shape, len(shape) == 2 and self.has(f"{path}.bias", has_bias))
 
     def norm(self, path: str, width: int | None = None) -> Layer:
-        epsilon = self.fields.number("rms_norm_eps", self.default(1e-6))
-        return RmsNorm(path, width or self.hidden_size, epsilon)
+        epsilon = self.fields.number("rms_norm_eps", self.default(self.default_epsilon))
+        offset = self.default(self.norm_offset) or 0
+        return RmsNorm(path, width or self.hidden_size, epsilon, offset)
 
     def tokenizer_class(self, named: str | None) -> str | None:
         """The class that transformers takes, given the one that tokenizer_config.json names."""
@@ -170,6 +178,12 @@ class Family:
         module, _, kind = re.sub(r"^model\.(layers\.\d+\.)?", "", key).rpartition(".")
         block = f"blk.{key.split('.')[2]}." if key.startswith("model.layers.") else ""
         return f"{block}{self.gguf_names.get(module, module)}.{kind}"
+
+    def gguf_change(self, key: str, shape: tuple[int, ...]) -> GgufChange:
+        """What the converter did to the weight that a checkpoint has in that shape."""
+        is_rotated = ".q_proj." in key or ".k_proj." in key
+        is_changed = is_rotated and self.gguf_interleaves
+        return interleaved(shape[0], self.head_dim) if is_changed else UNCHANGED
 
     @staticmethod
     def weight_key(stored: str) -> str | None:

@@ -43,17 +43,32 @@ class Linear(Layer):
 class RmsNorm(Layer):
     width: int
     epsilon: float
+    offset: float = 0
+    """Is added to the weights."""
 
     def weights(self) -> Shapes:
         return {f"{self.path}.weight": (self.width,)}
 
     def build(self, graph: Builder, x: Value) -> Value:
         normed = graph.apply("rms_norm", x, epsilon=self.epsilon)
-        return graph.apply("multiply", normed, graph.weight(f"{self.path}.weight"))
+        weight = graph.weight(f"{self.path}.weight")
+        gain = graph.apply("add", weight, self.offset) if self.offset else weight
+        return graph.apply("multiply", normed, gain)
 
     def reference(self, model: NumpyModel, x: Array) -> Array:
         rms = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
-        return np.asarray(x / rms * model.weight(f"{self.path}.weight"))
+        return np.asarray(x / rms * (model.weight(f"{self.path}.weight") + self.offset))
+
+
+@dataclass(frozen=True)
+class Scale(Layer):
+    factor: float
+
+    def build(self, graph: Builder, x: Value) -> Value:
+        return graph.apply("multiply", x, self.factor)
+
+    def reference(self, model: NumpyModel, x: Array) -> Array:
+        return x * self.factor
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ class Checkpoint:
         """Checks the config and every tensor's name, shape and type. Reads no weights."""
         family = read_family(folder / "config.json", families)
         config = family.config()
+        if family.remark:
+            progress.note(family.remark)
         modules = SentenceModules.find(folder, config.hidden_size, progress)
         defaults = checkpoint_defaults(folder, config.vocab_size, SILENT if modules else progress)
         adapter = Adapter.find(folder, family.weight_key)

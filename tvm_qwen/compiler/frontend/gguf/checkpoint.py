@@ -6,7 +6,6 @@ Each key is honoured or refused, and the tensors are checked against them.
 import contextlib
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -71,13 +70,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 def open_gguf(path: Path, progress: Progress, families: Families) -> Checkpoint:
     files = GgufFiles.open(path)
     family, config = _read_config(files, families, progress)
-    names = {key: family.gguf_name(key) for key in config.weight_shapes()}
-    shapes = {names[key]: shape for key, shape in config.weight_shapes().items()}
-    tensors = _as_in_checkpoint(files.tensors, family, shapes)
+    shapes = config.weight_shapes()
+    names = {key: family.gguf_name(key) for key in shapes}
+    changes = {key: family.gguf_change(key, shape) for key, shape in shapes.items()}
+    stored_shapes = {names[key]: changes[key].shape or shape for key, shape in shapes.items()}
+    tensors = _unfused(files.tensors, stored_shapes)
     matcher = TensorMatcher(tensors, _readable_types())
-    loads = {name: matcher.claim(name, shape) for name, shape in shapes.items()}
+    for name, shape in stored_shapes.items():
+        matcher.claim(name, shape)
     matcher.check(f"The tensors in {path} do not fit its metadata")
-    weights = {key: tensors[name].weight(key, loads[name]) for key, name in names.items()}
+    weights = {key: tensors[names[key]].as_weight(key, shapes[key], changes[key]) for key in shapes}
     types = {key: tensors[name].dtype for key, name in names.items()}
     types = {key: kind for key, kind in types.items() if kind not in FLOAT_TYPES}
     vocabulary = Vocabulary.read(files.metadata, config.vocab_size)
@@ -85,10 +87,8 @@ def open_gguf(path: Path, progress: Progress, families: Families) -> Checkpoint:
     return Checkpoint(path, family, config, defaults, weights, vocabulary.text_files, None, types)
 
 
-def _as_in_checkpoint(
-    stored: Mapping[str, GgufTensor], family: Family, shapes: Shapes
-) -> dict[str, GgufTensor]:
-    """Undoes what the converter did to queries, keys and values."""
+def _unfused(stored: Mapping[str, GgufTensor], shapes: Shapes) -> dict[str, GgufTensor]:
+    """With queries, keys and values apart, if the family has them so."""
     tensors = {name: tensor for name, tensor in stored.items() if name != GGUF_DIVISORS}
     for name, tensor in stored.items():
         counts = {part: shapes[part][0] for part in _fused_parts(name) if part in shapes}
@@ -102,9 +102,6 @@ def _as_in_checkpoint(
         del tensors[name]
         for (part, count), end in zip(counts.items(), accumulate(counts.values()), strict=True):
             tensors[part] = tensor.rows(end - count, count)
-    for name, tensor in tensors.items():
-        if family.gguf_interleaves and (".attn_q." in name or ".attn_k." in name):
-            tensors[name] = replace(tensor, interleaved_head=family.head_dim)
     return tensors
 
 

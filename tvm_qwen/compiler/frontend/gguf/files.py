@@ -4,12 +4,13 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from gguf import (
+    GGML_QUANT_SIZES,
     GGMLQuantizationType,
     GGUFEndian,
     GGUFReader,
@@ -28,6 +29,7 @@ from tvm_qwen.compiler.frontend.checkpoint.tensors import (
 from tvm_qwen.compiler.frontend.gguf.parts import MAGIC, parts_of
 from tvm_qwen.compiler.graph.weight import Quantized, Weight
 from tvm_qwen.models.fields import Fields, check_readable
+from tvm_qwen.models.gguf_change import GgufChange
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError, reading
 
@@ -43,8 +45,10 @@ class GgufTensor(StoredTensor):
 
     offset: int
     nbytes: int
-    interleaved_head: int = 0
-    """The size of a head whose two halves are stored row about, or 0."""
+    row_order: Array | None = field(default=None, compare=False)
+    """Where each of the checkpoint's rows is stored, along the outermost axis."""
+    block_order: Array | None = field(default=None, compare=False)
+    """Likewise for the blocks of a row."""
 
     @property
     def size(self) -> int:
@@ -54,6 +58,25 @@ class GgufTensor(StoredTensor):
         """A part of it, along its outermost axis."""
         size, shape = self.nbytes // self.shape[0], (count, *self.shape[1:])
         return replace(self, shape=shape, offset=self.offset + start * size, nbytes=count * size)
+
+    def as_weight(self, key: str, shape: tuple[int, ...], change: GgufChange) -> Weight:
+        """With the converter's change undone. Codes are kept where only whole blocks have moved."""
+        tensor, columns = replace(self, row_order=change.rows), change.columns
+        if columns is not None:
+            size = GGML_QUANT_SIZES[GGMLQuantizationType[self.dtype]][0]
+            blocks = columns[::size] // size
+            if np.array_equal(columns, (size * blocks[:, None] + np.arange(size)).ravel()):
+                tensor, columns = replace(tensor, block_order=blocks), None
+        if columns is None and not change.restore and shape == self.shape:
+            return tensor.weight(key, lambda: finite(tensor.read(), self))
+
+        def load() -> Array:
+            values = tensor.read() if columns is None else tensor.read()[..., columns]
+            with np.errstate(all="ignore"):  # what has no way back is refused as not finite
+                values = change.restore(values) if change.restore else values
+            return finite(values.reshape(shape), self)
+
+        return Weight(key, shape, "float32", load)
 
     def read(self) -> Array:
         with np.errstate(invalid="ignore"):  # an infinite scale is refused by its tensor's name
@@ -66,10 +89,12 @@ class GgufTensor(StoredTensor):
             stored = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
         if stored.size < self.nbytes:
             raise _cut_short(self.path)
-        if self.interleaved_head:
-            pairs = stored.reshape(-1, self.interleaved_head // 2, 2, self.nbytes // self.shape[0])
-            stored = pairs.swapaxes(1, 2)
-        return stored.reshape(self.size // self.shape[-1], -1)
+        rows = self.size // self.shape[-1]
+        if self.row_order is not None:
+            stored = stored.reshape(self.shape[0], -1)[self.row_order]
+        if self.block_order is not None:
+            stored = stored.reshape(rows, len(self.block_order), -1).take(self.block_order, axis=1)
+        return stored.reshape(rows, -1)
 
     def weight(self, key: str, load: Callable[[], Array]) -> Weight:
         bits = _BITS.get(self.dtype) if len(self.shape) > 1 else None
@@ -147,7 +172,7 @@ def _read_header(path: Path) -> tuple[Fields, list[GgufTensor]]:
         raise _cut_short(path) from None
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         raise InputError(f"{path} cannot be read as GGUF: {str(error)[:200]!r}.") from error
-    values = {name: _value(field) for name, field in reader.fields.items()}
+    values = {name: _value(entry) for name, entry in reader.fields.items()}
     return Fields(path, values), [_tensor(path, each) for each in reader.tensors]
 
 
@@ -161,9 +186,9 @@ def _tensor(path: Path, stored: ReaderTensor) -> GgufTensor:
     return GgufTensor(path, stored.name, shape, kind, stored.data_offset, stored.n_bytes)
 
 
-def _value(field: ReaderField) -> Any:
-    stored = field.parts[-1]
-    match field.types[0]:
+def _value(entry: ReaderField) -> Any:
+    stored = entry.parts[-1]
+    match entry.types[0]:
         case GGUFValueType.ARRAY:
             return stored.tolist()
         case GGUFValueType.STRING:
