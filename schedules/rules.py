@@ -66,6 +66,11 @@ def tiled_matmul(function: Any, target: Target) -> s_tir.Schedule | None:
     return sch
 
 
+def _task_elements(target: Target) -> int:
+    """A thread stays awake between kernels, so less is worth sharing than with a sleeping hart."""
+    return TASK_ELEMENTS // 8 if target.board.platform.is_hosted else TASK_ELEMENTS
+
+
 def by_rows(function: Any, target: Target) -> s_tir.Schedule | None:
     """Runs all stages over one row before the next, so that temporaries are one row long."""
     if "row_width" not in function.attrs:
@@ -74,7 +79,7 @@ def by_rows(function: Any, target: Target) -> s_tir.Schedule | None:
     extents, width = function.attrs["extents"], function.attrs["row_width"]
     *stages, result = _blocks(sch)
     if leading := sch.get_loops(result)[: len(extents[:-1])]:
-        default = max(1, TASK_ELEMENTS // width)
+        default = max(1, _task_elements(target) // width)
         options = rows_per_task(math.prod(extents[:-1]), default)
         per_task = decide(sch, "rows_per_task", options, min(default, math.prod(extents[:-1])))
         for stage in reversed(stages):
@@ -99,7 +104,7 @@ def by_elements(function: Any, target: Target) -> s_tir.Schedule | None:
     # A packed operand has a row's lines outside its lanes and cells.
     row = len(extents) - (3 if function.attrs["operator"] == "pack" else 1)
     options = [n for n in ELEMENTS_PER_TASK if n < math.prod(extents)]
-    per_task = decide(sch, "elements_per_task", options, TASK_ELEMENTS)
+    per_task = decide(sch, "elements_per_task", options, _task_elements(target))
     tile = decide(sch, "row_tile", row_tiles(extents[row], target), 0)
     can_turn = row < len(extents) - 1 and not target.vlen
     row_by_row = decide(sch, "row_by_row", [0, 1] if can_turn else [0], 0)
