@@ -65,7 +65,7 @@ def bench(
     `against` is a C file to take the place of the hand-written rivals. `full` times each
     kernel at its real size. `count_instructions` or `count_cycles` gives those in place of time.
     """
-    options = CompileOptions(**with_defaults(model, flags))
+    options = CompileOptions(**with_defaults(model, flags, progress))
     boot = BootFlags(
         qemu=qemu, machine=machine, memory_delay=memory_delay, timeout=timeout, verbose=verbose
     )

@@ -88,7 +88,7 @@ def clear() -> None:
 def _cached(model: Path, flags: CompileFlags, progress: Progress) -> Package:
     from tvm_qwen.api.cache_key import CacheKey
 
-    flags = with_defaults(model, flags)
+    flags = with_defaults(model, flags, progress)
     options = CompileOptions(**flags)
     # Settled once, since what `auto` means can change too.
     flags = flags | {

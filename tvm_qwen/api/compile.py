@@ -39,7 +39,7 @@ def compile(  # noqa: A001
         **(
             _with_flags_of(model, flags)
             if isinstance(model, RelaxModel)
-            else with_defaults(model, flags)
+            else with_defaults(model, flags, progress)
         )
     )
     check_destination(Path(output))
@@ -64,7 +64,7 @@ def load(
     model: str | os.PathLike[str], *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
 ) -> RelaxModel:
     """A model as a Relax `.module` and its lazy `.weights`, for `compile` with these flags."""
-    flags = with_defaults(model, flags)
+    flags = with_defaults(model, flags, progress)
     options = CompileOptions(**flags)
     families = Extensions.of(options.plugins).families
     imported = import_model(

@@ -166,7 +166,7 @@ def _plan(
 ) -> "BuildPlan":
     if os.path.basename(source) == "config.json" and os.path.isfile(source):  # noqa: PTH113, PTH119
         source = os.fspath(Path(source).parent)
-    options = CompileOptions(**with_defaults(source, flags))
+    options = CompileOptions(**with_defaults(source, flags, progress))
     path = resolve(source, progress, families_of(flags), with_weights=fetches_weights)
 
     from tvm_qwen.compiler.extensions import Extensions

@@ -41,7 +41,7 @@ _HANG_SECONDS, _RTL_HANG_SECONDS = 30.0, 3600.0
 def list_tasks(
     model: str | os.PathLike[str], *, progress: Progress = SILENT, **flags: Unpack[CompileFlags]
 ) -> list[Task]:
-    options = CompileOptions(**with_defaults(model, flags))
+    options = CompileOptions(**with_defaults(model, flags, progress))
     extensions = Extensions.of(options.plugins)
     return _tasks(read(model, options, extensions, progress), options, extensions.rules, progress)
 
@@ -80,7 +80,7 @@ def tune(
     `early_stopping` ends a task after so many trials in a row with no gain. `objective` is what
     is minimised: time, or the exact count of instructions or of cycles on one hart.
     """
-    options, path = CompileOptions(**with_defaults(model, flags)), Path(output)
+    options, path = CompileOptions(**with_defaults(model, flags, progress)), Path(output)
     boot = BootFlags(qemu=qemu, machine=machine, memory_delay=memory_delay, verbose=verbose)
     _check(options, tuner, objective, trials=trials, early_stopping=early_stopping)
     target = options.resolve_target()

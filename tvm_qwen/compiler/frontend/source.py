@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from tvm_qwen.compiler.options import CompileFlags
     from tvm_qwen.models.families import Families
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-MODEL_HELP = "an .onnx or .gguf file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./+-]*)?", re.ASCII)
+MODEL_HELP = (
+    "an .onnx or .gguf file, a checkpoint folder, or a hub id such as Qwen/Qwen3-0.6B or "
+    "Qwen/Qwen3-0.6B-GGUF:Q8_0"
+)
 
 
 def resolve(
@@ -39,7 +42,7 @@ def resolve(
         raise InputError(f"{path} is one part of a checkpoint. Give its folder, {path.parent}.")
     if exists:
         raise InputError(f"{path} is not a model that can be read. Give {MODEL_HELP}.")
-    if _is_onnx(path) or is_gguf(path) or not _HUB_ID.fullmatch(str(model)):
+    if not _is_hub_id(str(model)):
         raise InputError(f"{model} does not exist. Give {MODEL_HELP}.")
 
     from tvm_qwen.compiler.frontend.hub import download
@@ -52,17 +55,37 @@ def is_checkpoint(model: Path) -> bool:
     return model.is_dir() or is_gguf(model)
 
 
-def with_defaults(model: str | os.PathLike[str], flags: "CompileFlags") -> "CompileFlags":
+def with_defaults(
+    model: str | os.PathLike[str], flags: "CompileFlags", progress: Progress = SILENT
+) -> "CompileFlags":
     """Adds what a model sets for itself where the user did not: a GGUF file's numerics."""
-    if "numerics" in flags or not os.path.exists(model):  # noqa: PTH110 (never raises)
+    if "numerics" in flags or not (path := _description(os.fspath(model), progress)):
         return flags
-    if not is_gguf(path := resolve(Path(model))):
+    if not is_gguf(path):
         return flags
 
     from tvm_qwen.compiler.frontend.gguf.files import GgufFiles
 
     numerics = GgufFiles.open(path).default_numerics()
     return flags | {"numerics": numerics} if numerics else flags
+
+
+def _description(model: str, progress: Progress) -> Path | None:
+    """As `resolve`, but of a checkpoint on the hub it fetches only config.json."""
+    if os.path.exists(model):  # noqa: PTH110 (never raises)
+        return resolve(model)
+    if not _is_hub_id(model):
+        return None
+
+    from tvm_qwen.compiler.frontend.hub import download_description
+
+    return download_description(model, progress)
+
+
+def _is_hub_id(name: str) -> bool:
+    """A name such as out/model.gguf is more likely that of a missing file."""
+    is_file_name = ":" not in name and (_is_onnx(Path(name)) or is_named_gguf(Path(name)))
+    return bool(_HUB_ID.fullmatch(name)) and not is_file_name
 
 
 def _is_onnx(path: Path) -> bool:

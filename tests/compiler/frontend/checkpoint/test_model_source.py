@@ -1,4 +1,5 @@
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -9,11 +10,13 @@ from huggingface_hub import constants
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 
+import tvm_qwen
 from checkpoint_files import CHECKPOINTS, Recorder
+from gguf_files import save, save_as_gguf
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.hub import HubUnavailableError
 from tvm_qwen.compiler.frontend.onnx.model import read_model
-from tvm_qwen.compiler.frontend.source import resolve
+from tvm_qwen.compiler.frontend.source import resolve, with_defaults
 from tvm_qwen.system.errors import InputError
 
 
@@ -24,24 +27,30 @@ class HubHandler(BaseHTTPRequestHandler):
         repo, _, rest = self.path.partition("/resolve/")
         self.name = rest.partition("/")[2]
         self.body = self.server.files.get(self.name, b"")
+        if is_listing := repo.startswith("/api/models/"):
+            repo = repo.removeprefix("/api/models")
+            files = [{"rfilename": name} for name in self.server.files]
+            listing = {"id": repo, "sha": self.server.commit, "siblings": files}
+            self.body = json.dumps(listing).encode()
         if self.server.failure:
             status, code = self.server.failure
         elif repo != "/owner/model":
             status, code = 404, "RepoNotFound"
-        elif self.name not in self.server.files:
+        elif not is_listing and self.name not in self.server.files:
             status, code = 404, self.server.absent_code
         else:
             status, code = 200, ""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "c0" * 20)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
         self.send_header("Content-Length", len(self.body))
         self.end_headers()
 
     def do_GET(self):
         self.do_HEAD()
-        self.server.downloads.append(self.name)
+        if self.name:
+            self.server.downloads.append(self.name)
         self.wfile.write(self.body)
 
     def log_message(self, *_):
@@ -53,7 +62,7 @@ def hub(monkeypatch, tmp_path_factory):
     """A hub on loopback and an empty cache, so that no test here can reach the real ones."""
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.files, server.downloads, server.failure = {}, [], None
-        server.absent_code = "EntryNotFound"
+        server.absent_code, server.commit = "EntryNotFound", "c0" * 20
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": endpoint,
@@ -102,8 +111,11 @@ def test_local_models(tmp_path):
         ([], "owner/mo--del", "valid hub id"),
         ([], "owner/other", "Check the spelling"),
         ([], "owner/model", "no config.json"),
+        ([], "owner/model:Q8_0", "owner/model has no GGUF model"),
+        ([], "owner/other:Q8_0", "Check the spelling"),
+        ([], "owner/mo--del:Q8_0", "valid hub id"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_is_no_model_is_refused(files, model, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -219,3 +231,97 @@ def test_no_hub_and_no_weights_in_the_cache(hub):
     for model in ["owner/model", "owner/other"]:
         with pytest.raises(HubUnavailableError, match="downloading it failed"):
             resolve(model)
+
+
+SPLIT = [f"Q6_K/m-0000{part}-of-00002.gguf" for part in (1, 2)]
+BESIDE = ["README.md", "config.json", "m.imatrix.gguf", "a-mmproj-F16.gguf", "a-mtp-Q8_0.gguf"]
+MODELS = ["m-BF16.gguf", "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m.f16.gguf", "m-UD-Q8_0.gguf", *SPLIT]
+
+
+def serve(hub, *names):
+    hub.files = {name: name.encode() for name in names}
+
+
+@pytest.mark.parametrize(
+    ("tag", "absent", "expected"),
+    [
+        (":q4_k_s", [], ["m-Q4_K_S.gguf"]),
+        (":F16", [], ["m.f16.gguf"]),
+        (":UD-Q8_0", [], ["m-UD-Q8_0.gguf"]),
+        (":m-BF16.gguf", [], ["m-BF16.gguf"]),
+        (":Q6_K", [], SPLIT),
+        ("", [], ["m-Q4_K_M.gguf"]),
+        ("", ["m-Q4_K_M.gguf"], ["m-UD-Q8_0.gguf"]),
+        ("", ["m-Q4_K_M.gguf", "m-UD-Q8_0.gguf", *SPLIT], ["m-BF16.gguf"]),
+    ],
+)
+def test_a_tag_fetches_one_gguf_model_which_then_works_offline(tag, absent, expected, hub):
+    serve(hub, *BESIDE, *(name for name in MODELS if name not in absent))
+    progress = Recorder()
+    path = resolve(f"owner/model{tag}", progress)
+    assert (hub.downloads, path.read_text()) == (expected, expected[0])
+    assert progress.notes == [f"Using {path.name} for owner/model{tag}."]
+    go_down(hub)
+    assert resolve(f"owner/model{tag}") == path
+
+
+def test_an_unknown_tag_lists_those_on_offer_and_each_of_them_works(hub):
+    serve(hub, *BESIDE, *MODELS, "old/m-BF16.gguf")
+    tags = ["Q6_K", "BF16", "Q4_K_M", "Q4_K_S", "Q8_0", "F16", "old/m-BF16.gguf"]
+    with pytest.raises(InputError, match=f"owner/model has these tags: {', '.join(tags)}.$"):
+        resolve("owner/model:Q4_K")
+    assert not hub.downloads
+    assert len({resolve(f"owner/model:{tag}") for tag in tags}) == len(tags)
+
+
+def test_a_checkpoint_comes_first_unless_there_is_a_tag(hub):
+    hub.files = files_of("llama") | {"m-Q8_0.gguf": b"GGUF"}
+    assert resolve("owner/model").is_dir()
+    assert resolve("owner/model:Q8_0").name == "m-Q8_0.gguf"
+
+
+def test_offline_the_tags_are_those_of_every_cached_commit(hub, monkeypatch):
+    serve(hub, *MODELS)
+    older = resolve("owner/model:F16"), resolve("owner/model:Q8_0")
+    hub.commit = "a1" * 20
+    newer = resolve("owner/model:Q8_0")
+    resolve("owner/model:Q6_K").with_name("m-00002-of-00002.gguf").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve("owner/model:F16") == older[0]
+    assert resolve("owner/model:Q8_0") == newer != older[1]
+    with pytest.raises(HubUnavailableError, match=r"OFFLINE is set. The cache has .*Q8_0, F16"):
+        resolve("owner/model:Q4_K_M")
+    with pytest.raises(HubUnavailableError, match="OFFLINE is set"):
+        resolve("owner/model:Q6_K")
+
+
+def test_a_split_model_that_lacks_a_part_is_refused_before_any_is_fetched(hub):
+    serve(hub, SPLIT[0])
+    with pytest.raises(InputError, match=f"has no {SPLIT[1]}"):
+        resolve("owner/model:Q6_K")
+    assert not hub.downloads
+
+
+def test_a_local_path_may_hold_a_colon(hub, tmp_path, monkeypatch):
+    serve(hub, *MODELS)
+    monkeypatch.chdir(tmp_path)
+    (path := Path("owner/model:F16")).parent.mkdir()
+    path.write_bytes(b"GGUF")
+    assert resolve("owner/model:F16") == path
+
+
+def test_a_split_model_opens_from_the_cache(hub, tmp_path):
+    save_as_gguf("qwen3", tmp_path / "m-F32.gguf", split_max_tensors=20)
+    hub.files = {f"large/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    assert tvm_qwen.inspect("owner/model:f32").extras["language_model"]
+    assert len(hub.downloads) == len(hub.files) > 1
+
+
+@pytest.mark.parametrize("hub_id", ["owner/model", "owner/model:Q4_0"])
+def test_a_file_on_the_hub_sets_the_default_numerics(hub_id, hub, tmp_path):
+    tensors = {"blk.0.ffn_up.weight": np.ones((2, 32), np.float32)}
+    path = save(
+        tmp_path / "m-Q4_0.gguf", {"general.architecture": "llama"}, tensors, lambda _: "Q4_0"
+    )
+    hub.files = {path.name: path.read_bytes()}
+    assert with_defaults(hub_id, {}) == {"numerics": "int4"}
