@@ -73,8 +73,15 @@ def quantized_weight(name, shape, grid, rng):
     sizes = rng.choice([-1, 1], blocks) * 2 ** rng.uniform(-11, -4, blocks)
     scales = sizes.astype(np.float16).astype(np.float32)
     zeros = rng.integers(-half, half, blocks, np.int8) * grid.has_zeros
+    # Of any size that the levels' own values have, and with few bits, as a file's FP16 has.
+    offsets = np.zeros_like(scales)
+    if grid.has_offsets:
+        offsets = np.ldexp(rng.integers(-half * 8, half * 8, blocks) / 8, np.frexp(scales)[1] - 1)
+        offsets = offsets.astype(np.float32)
     block = np.arange(shape[-1]) // grid.block
     values = (levels.astype(np.float32) - zeros[..., block]) * scales[..., block]
+    values += offsets[..., block]
     given = Quantized(grid.bits, grid.block, lambda: levels, lambda: scales)
     given = replace(given, zeros=lambda: zeros) if grid.has_zeros else given
+    given = replace(given, offsets=lambda: offsets) if grid.has_offsets else given
     return Weight(name, shape, "float32", lambda: values, quantized=given)

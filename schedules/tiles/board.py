@@ -106,6 +106,11 @@ def _described(packing: Packing) -> str:
             parts.append(
                 f"a signed zero point of {field.zero_bits} bits, to be taken off each weight"
             )
+        if field.offset_bits:
+            parts.append(
+                f"a signed offset of {field.offset_bits} bits, in units of {field.offset_unit} and "
+                "shifted as the mantissa is, to be added to each scaled weight"
+            )
         notes.append(f"From its low bit, a column's scale is {', then '.join(parts)}.")
     if rhs.is_interleaved:
         notes.append("`panel` is always COLUMNS.")

@@ -5,15 +5,15 @@ exact in a double, and only the total needs integers.
 """
 
 import itertools
-from functools import partial
 from typing import NamedTuple
 
 from tvm_qwen.numerics.formats import GROUPED, INT8
 from tvm_qwen.numerics.layout import Stream
 from tvm_qwen.numerics.numbers import WHOLE
 from tvm_qwen.numerics.packing import Packing
+from tvm_qwen.schedules.tiles.offsets import in_offset_units
 from tvm_qwen.schedules.tiles.routine import LHS, LINES, RHS, SUMS, WORD, Routine
-from tvm_qwen.schedules.tiles.tile import Size, Tile, TileShape
+from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 
 _FLOATS = 32
 # The levels that are converted in one go.
@@ -60,6 +60,8 @@ class _Writer:
         self.count, self.scales, self.slot, *self.loaded = self.r.take(3 + _AT_ONCE)
         floats = iter(self.r.take_floats(_FLOATS))
         self.dots = [[next(floats) for _ in range(tile.columns)] for _ in range(tile.rows)]
+        # Of each row's activations.
+        self.totals = [next(floats) for _ in range(tile.rows * packing.field.has_offset)]
         self.spare = list(floats)[:_AT_ONCE]
 
     def write(self) -> str:
@@ -70,7 +72,7 @@ class _Writer:
             r.emit(f"mv {self.scales}, {RHS}", f"li {self.slot}, 0")
             r.advance(RHS, self.columns.line_bytes)
         r.emit("2:", f"li {self.count}, {rhs.step // depth}")
-        r.clear([*itertools.chain(*self.dots)])
+        r.clear([*itertools.chain(*self.dots, self.totals)])
         r.emit("3:")
         for k in range(depth):
             self._multiply(k)
@@ -102,6 +104,9 @@ class _Writer:
             for lane, value in passing:
                 products = zip(self._dots(lane), factors, strict=True)
                 r.emit(*(f"fmadd.d {dot}, {value}, {factor}, {dot}" for dot, factor in products))
+            for side, lane, value in levels:
+                if side is self.rows and self.totals:
+                    r.emit(f"fadd.d {self.totals[lane]}, {self.totals[lane]}, {value}")
 
     def _dots(self, lane: int) -> list[str]:
         """Those of one passing vector."""
@@ -113,6 +118,8 @@ class _Writer:
             self._column_scale(word, j)
             r.emit(f"fcvt.d.l {scale}, {word}")
             r.emit(*(f"fmul.d {row[j]}, {row[j]}, {scale}" for row in self.dots))
+            if self.totals:
+                self._add_offset(j, word)
         for i, row in enumerate(self.dots) if self.rows.stream.scale_lines else ():
             r.load(word, LHS, i * WORD, "lw")
             r.emit(f"fcvt.d.w {scale}, {word}", *(f"fmul.d {dot}, {dot}, {scale}" for dot in row))
@@ -143,27 +150,39 @@ class _Writer:
                 f"andi {r.t1}, {r.t1}, {(1 << field.exponent_bits) - 1}", f"sll {to}, {to}, {r.t1}"
             )
 
+    def _add_offset(self, j: int, scale: str) -> None:
+        """After `_column_scale`, which leaves the exponent in t1."""
+        r, field, word, offset = self.r, self.tile.packing.field, self.loaded[1], self.spare[1]
+        r.load(word, self.scales, j * 4, "lw")
+        r.emit(f"slli {word}, {word}, {64 - field.bits}")
+        r.emit(f"srai {word}, {word}, {64 - field.bits + field.offset_place}")
+        r.emit(f"mul {word}, {word}, {scale}" if field.zero_bits else f"sll {word}, {word}, {r.t1}")
+        r.emit(*in_offset_units(field, word), f"fcvt.d.l {offset}, {word}")
+        for row, total in zip(self.dots, self.totals, strict=True):
+            r.emit(f"fmadd.d {row[j]}, {total}, {offset}, {row[j]}")
 
-def _fits(rows: int, columns: int) -> bool:
-    return rows * columns + min(rows, columns) + 2 <= _FLOATS
+
+def _fits(packing: Packing, rows: int, columns: int) -> bool:
+    return rows * (columns + packing.field.has_offset) + min(rows, columns) + 2 <= _FLOATS
 
 
 def _source(tile: TileShape) -> str | None:
-    return _Writer(tile).write() if _fits(tile.rows, tile.columns) else None
+    return _Writer(tile).write() if _fits(tile.packing, tile.rows, tile.columns) else None
 
 
-def _default_size(rows: int, columns: int) -> Size:
-    return (1, 16) if rows == 1 else (min(rows, 6), 4)
+def _tile(packing: Packing) -> Tile:
+    sizes = itertools.product(range(1, 15), (2, 4, 8, 12, 16))
+    costs = {(m, n): m * n + _ROW * m + _COLUMN * n for m, n in sizes if _fits(packing, m, n)}
+    tallest = max(m for m, n in costs if n == 4)
+    return Tile(
+        packing,
+        _source,
+        "assembly",
+        frozenset({"riscv64", "rocket-rv64"}),
+        costs=costs,
+        default_size=lambda rows, columns: (1, 16) if rows == 1 else (min(rows, tallest), 4),
+        skips_padding=True,
+    )
 
 
-_SIZES = itertools.product(range(1, 15), (2, 4, 8, 12, 16))
-_tile = partial(
-    Tile,
-    source=_source,
-    language="assembly",
-    needs=frozenset({"riscv64", "rocket-rv64"}),
-    costs={(m, n): m * n + _ROW * m + _COLUMN * n for m, n in _SIZES if _fits(m, n)},
-    default_size=_default_size,
-    skips_padding=True,
-)
-TILES = [_tile(each) for each in map(Packing.usual, (INT8, *GROUPED)) if not each.field.zero_bits]
+TILES = [_tile(Packing.usual(each)) for each in (INT8, *GROUPED)]

@@ -15,6 +15,7 @@ from dataclasses import replace
 from tvm_qwen.numerics.formats import FIXED, GROUPED, INT8, Format
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
+from tvm_qwen.schedules.tiles.offsets import in_offset_units
 from tvm_qwen.schedules.tiles.routine import LINES, SUMS, WORD
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 from tvm_qwen.schedules.tiles.vector import REGISTERS, WORD_BITS, Pass, TileSeries
@@ -167,7 +168,7 @@ class _Grouped(TileSeries):
     """
 
     overhead = 0.75
-    _SHIFTED, _SCALE, _ZERO, _FIRST_LINE = 25, "v26", "v27", REGISTERS - _STREAMED
+    _SHIFTED, _SCALE, _OFFSET, _FIRST_LINE = 25, "v26", "v27", REGISTERS - _STREAMED
     # For each row's T, and then for the sums, which never leave them.
     _FREE = tuple(f"v{n}" for n in range(_SHIFTED) if f"v{n}" != _TEMPORARY)
 
@@ -269,21 +270,28 @@ class _Grouped(TileSeries):
             self._next_lines(p, loaded)
         fields, bit = f"v{self._FIRST_LINE + part % loaded}", place * self._layout.scale_bits
         _extract(p, self._SCALE, fields, bit, field.mantissa_bits)
+        if field.has_offset:
+            upper_bits = field.bits - field.offset_place
+            _extract(p, self._OFFSET, fields, bit + field.offset_place, upper_bits)
         if field.exponent_bits:
             _extract(p, _TEMPORARY, fields, bit + field.mantissa_bits, field.exponent_bits, "vsrl")
             p.emit(f"vsll.vv {self._SCALE}, {self._SCALE}, {_TEMPORARY}")
         if field.zero_bits:
-            _extract(p, self._ZERO, fields, bit + field.bits - field.zero_bits, field.zero_bits)
+            p.emit(f"vmul.vv {self._OFFSET}, {self._OFFSET}, {self._SCALE}")
+        elif field.offset_bits:
+            p.emit(f"vsll.vv {self._OFFSET}, {self._OFFSET}, {_TEMPORARY}")
 
     def _add_scaled(self, p: Pass, sums: str, row: int, part: int, place: int) -> None:
         terms, cell, t1 = f"v{self._SHIFTED}", p.scalars[row], p.routine.t1
         lane, j = divmod(place * self._layout.weave + part, self._fields)
         _extract(p, terms, f"v{self._dots(row)[j]}", lane * self._lane_bits, self._lane_bits)
-        if self.packing.field.zero_bits:
-            p.emit(f"srai {t1}, {cell}, 32", f"vmul.vx {_TEMPORARY}, {self._ZERO}, {t1}")
-            p.emit(f"vsub.vv {terms}, {terms}, {_TEMPORARY}")
+        p.emit(f"vmul.vv {terms}, {terms}, {self._SCALE}")
+        if self.packing.field.has_offset:
+            p.emit(f"srai {t1}, {cell}, 32", *in_offset_units(self.packing.field, t1))
+            p.emit(f"vmul.vx {_TEMPORARY}, {self._OFFSET}, {t1}")
+            p.emit(f"vadd.vv {terms}, {terms}, {_TEMPORARY}")
         p.emit(f"sext.w {t1}, {cell}", f"vmul.vx {terms}, {terms}, {t1}")
-        p.emit(f"vmul.vv {terms}, {terms}, {self._SCALE}", f"vadd.vv {sums}, {sums}, {terms}")
+        p.emit(f"vadd.vv {sums}, {sums}, {terms}")
 
 
 class _Fixed(_WholeRegisters):

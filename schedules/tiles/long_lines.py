@@ -7,10 +7,10 @@ widened once, into a buffer on the stack, and the rows sweep that two at a time.
 
 import itertools
 
-from tvm_qwen.numerics.formats import INT8, Format
+from tvm_qwen.numerics.formats import GROUPED, INT8, Format
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
-from tvm_qwen.schedules.tiles.narrow import FORMATS, SLOW_STARTERS, fits_bytes
+from tvm_qwen.schedules.tiles.narrow import SLOW_STARTERS, fits_bytes
 from tvm_qwen.schedules.tiles.routine import IMMEDIATE_LIMIT, LHS, LINES, RHS, SUMS, WORD, Routine
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape
 from tvm_qwen.schedules.tiles.vector_groups import widen_scales
@@ -180,5 +180,6 @@ def _tile(format: Format, vlen: int, core: str) -> Tile:
 
 
 # Where a group's sum fits 16 bits, the tile in narrow lanes needs half as many multiplies.
-_FORMATS = [INT8, *itertools.filterfalse(fits_bytes, FORMATS)]
+_FORMATS = [INT8, *itertools.filterfalse(fits_bytes, GROUPED)]
+_FORMATS = [each for each in _FORMATS if not Packing.usual(each).field.has_offset]
 TILES = list(itertools.starmap(_tile, itertools.product(_FORMATS, VLENS, SLOW_STARTERS)))

@@ -365,7 +365,8 @@ _UNITS: tuple[type[_Pass], ...] = (_Vmadot, _Vqdot)
 TILES = [
     _tile(unit, format, vlen)
     for format in GROUPED
-    if format.activations.bits == 8 and not Packing.usual(format).field.zero_bits
+    if format.activations.bits == 8 and format.weights.group >= _PIECE
+    if not Packing.usual(format).field.has_offset
     for unit in _UNITS
     for vlen in unit.vlens
 ]

@@ -6,7 +6,8 @@ out. With T[j] the sum over a group of activation times (lane >> j·b), column j
     T[j] - 2^b · T[j + 1] - bias · (the sum of the activations)
 
 modulo the size of T, and T starts from what cancels the last term. So a line of weights, which is
-one register, takes F - 1 shifts, and then F multiplies for each row.
+one register, takes F - 1 shifts, and then F multiplies for each row. A group's
+offset, or its zero point, never enters T: it meets that same sum of the activations, once.
 
 An in-order core finishes its instructions in order too, so a quick scalar one waits for the vector
 one before it. Hence a group is unrolled, with few of those between its multiplies. A load or a
@@ -22,10 +23,11 @@ from functools import partial
 from tvm_qwen.numerics.formats import GROUPED, Format
 from tvm_qwen.numerics.layout import Layout
 from tvm_qwen.numerics.packing import Packing
+from tvm_qwen.schedules.tiles.offsets import in_offset_units
 from tvm_qwen.schedules.tiles.routine import LHS, LINES, RHS, SUMS, WORD, Routine
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape, passes
 from tvm_qwen.schedules.tiles.vector import REGISTERS
-from tvm_qwen.schedules.tiles.vector_groups import widen_scales
+from tvm_qwen.schedules.tiles.vector_groups import offset_mantissas, split_scales, widen_scales
 from tvm_qwen.target.board import VLENS
 
 # The registers that hold lines of weights while a group is summed, and then its scales.
@@ -63,12 +65,17 @@ class _Lanes:
         weights = format.weights
         bits, bias = 8 if fits_bytes(format) else 16, 1 << weights.bits - 1
         lhs = Packing.usual(format).lhs_layout._replace(has_totals=True)
-        rhs = Layout(1, weights.bits, bias, 16, weave=bits // weights.bits)
+        scale_bits = 32 if Packing.usual(format).field.has_offset else 16
+        rhs = Layout(1, weights.bits, bias, scale_bits, weave=bits // weights.bits)
         return cls(Packing(format, lhs, rhs), bits, gathers)
 
     @property
     def fields(self) -> int:
         return self.packing.rhs_layout.weave
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.packing.field.has_offset
 
     @property
     def dot_bits(self) -> int:
@@ -185,22 +192,47 @@ class _Pass(ABC):
         for j in range(1, self.lanes.fields):
             self.r.emit(f"vnmsac.vx v{2 * j - 2}, {self.radix}, v{2 * j}")
 
-    def _widened_scales(self) -> Iterator[str]:
-        """Each field's in turn, as int32 in the same spare registers."""
+    def _widened(self) -> Iterator[tuple[int, bool, str]]:
+        """Each field's offsets, if any, and then its scales, as int32 in the same spare registers.
+
+        With them come the field, and whether they are offsets.
+        """
+        if self.lanes.has_offsets:
+            return self._widened_pairs()
+        count = self.lanes.fields * self.lanes.registers(16)
+        self.r.emit(f"vl{count}re16.v {self.lines[4]}, ({self.rhs})")
+        return self._widened_scales()
+
+    def _widened_scales(self) -> Iterator[tuple[int, bool, str]]:
         r, lanes, half = self.r, self.lanes, self.lanes.registers(16)
         for j in range(lanes.fields):
             self._configure(16)
             scales, powers, fields = (self.lines[n] for n in (0, half, 4 + j * half))
             r.emit(*widen_scales(lanes.packing.field, scales, fields, powers))
-            yield scales
+            yield j, False, scales
 
-    def _load_scales(self) -> None:
-        count = self.lanes.fields * self.lanes.registers(16)
-        self.r.emit(f"vl{count}re16.v {self.lines[4]}, ({self.rhs})")
+    def _widened_pairs(self) -> Iterator[tuple[int, bool, str]]:
+        r, field, half = self.r, self.lanes.packing.field, self.lanes.registers(16)
+        to, upper, words, powers = (self.lines[n] for n in (0, half, 4, 6))
+        for j in range(self.lanes.fields):
+            address = r.address(self.rhs, j * 2 * half * self.line_bytes)
+            r.emit(f"vl{2 * half}re32.v {words}, {address}")
+            self._configure(16)
+            r.emit(f"vnsrl.wi {upper}, {words}, 16", f"vnsrl.wi {words}, {words}, 0")
+            r.emit(*split_scales(field, words, powers, to), *offset_mantissas(field, upper, words))
+            for mantissas in upper, words:
+                self._configure(16)
+                r.emit(f"vwmulsu.vv {to}, {mantissas}, {powers}")
+                yield j, mantissas is upper, to
+
+    def _scale_total(self, total: str, row_scale: str) -> None:
+        """To what an offset is multiplied by."""
+        self.r.emit(f"mul {total}, {total}, {row_scale}")
+        self.r.emit(*in_offset_units(self.lanes.packing.field, total))
 
     def _next_group(self, left: str, top: str) -> None:
         self.r.advance(self.lhs, self.group_lines * self.tile.height * WORD)
-        self.r.advance(self.rhs, self.tile.columns * 2)
+        self.r.advance(self.rhs, self.tile.columns * self.lanes.packing.rhs_layout.scale_bits // 8)
         self.r.emit(f"addi {left}, {left}, -{self.group_lines}", f"bgtz {left}, {top}")
 
 
@@ -209,6 +241,7 @@ class _OneRow(_Pass):
 
     def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range) -> None:
         super().__init__(r, lanes, tile, rows, _SPARE)
+        [self.total] = r.take(1)
 
     def write(self) -> None:
         super().write()
@@ -236,16 +269,20 @@ class _OneRow(_Pass):
         r, lanes, row_scale = self.r, self.lanes, self.r.t1
         self._read(row_scale, 0, lanes.packing.lhs.group_lines, 0, "lw")
         self._separate()
-        self._load_scales()
+        widened = self._widened()
+        if lanes.has_offsets:
+            self._read_total(self.total, 0)
+            self._scale_total(self.total, row_scale)
         products = [f"v{2 * j}" for j in range(lanes.fields)]
         if lanes.dot_bits == 32:  # the top field is ready first
             r.emit(*(f"vmul.vx {each}, {each}, {row_scale}" for each in reversed(products)))
-        for sums, product, scales in zip(self.sums, products, self._widened_scales(), strict=True):
-            wide = product if lanes.dot_bits == 32 else "v4"
-            if lanes.dot_bits == 16:
-                r.emit(f"vwmul.vx {wide}, {product}, {row_scale}")
+        for j, are_offsets, registers in widened:
+            wide = products[j] if lanes.dot_bits == 32 else "v4"
+            if lanes.dot_bits == 16 and not are_offsets:
+                r.emit(f"vwmul.vx {wide}, {products[j]}, {row_scale}")
             self._configure(32)
-            r.emit(f"vwmacc.vv {sums}, {wide}, {scales}")
+            form, factor = ("vx", self.total) if are_offsets else ("vv", wide)
+            r.emit(f"vwmacc.{form} {self.sums[j]}, {factor}, {registers}")
 
 
 class _Rows(_Pass):
@@ -259,9 +296,12 @@ class _Rows(_Pass):
         super().__init__(r, lanes, tile, rows, REGISTERS - _SPARE)
         self.block, self.cursor = r.take(2)
         self.together = max(n for n in (1, 2, lanes.fields) if n * len(rows) <= _MOST_DOTS)
-        # In bytes: one T, one field's T of all rows, and one field's scales.
+        # In bytes: one T, and one field's T of all rows.
         self.dot = 2 * self.line_bytes
-        self.field, self.scales = len(rows) * self.dot, self.dot * 32 // lanes.dot_bits
+        self.field = len(rows) * self.dot
+        # One field's offsets, if there are any, and those with its scales, which follow them.
+        self.offsets = lanes.has_offsets * lanes.registers(32) * self.line_bytes
+        self.scales = self.offsets + lanes.registers(32) * self.line_bytes
         # A sweep's T are stored as the next sweep starts. So the buffer begins with one that is
         # never read, and a group's scales come before its last sweep's T.
         self.sweep = self.together * self.field
@@ -293,9 +333,8 @@ class _Rows(_Pass):
                 if first:
                     r.advance(self.rhs, -lanes.packing.step * self.line_bytes)
                 self._sweep(range(first, first + self.together))
-            self._load_scales()
-            for scales in self._widened_scales():
-                self._store(scales, lanes.registers(32))
+            for _, _, registers in self._widened():
+                self._store(registers, lanes.registers(32))
             self._next_group(count, top)
         for n in range(self.sweep // self.dot):
             self._store(f"v{2 * n}", 2)
@@ -350,7 +389,7 @@ class _Rows(_Pass):
             passed = len(fields) * self.scales if j + self.together >= len(fields) else 0
             r.point(dots[j], "sp", self.sweep + j * self.field + passed)
             r.emit(f"add {dots[j]}, {dots[j]}, {row}")
-            r.point(scales[j], "sp", len(fields) * self.field + j * self.scales)
+            r.point(scales[j], "sp", len(fields) * self.field + j * self.scales + self.offsets)
         r.emit(f"mv {count}, {self.block}", f"mv {self.cursor}, {row_scales}")
         r.emit(f"li {step}, {self.group}")
         self._move_sums(home, 0, to_memory=False)
@@ -376,7 +415,26 @@ class _Rows(_Pass):
         r.emit(*(f"add {each}, {each}, {step}" for each in scales))
         r.advance(self.cursor, self.group_lines * self.tile.height * WORD)
         r.emit(f"addi {count}, {count}, -{self.group_lines}", f"bgtz {count}, {top}")
+        if lanes.has_offsets:
+            self._add_offsets(row_scales, dots, count, step)
         self._move_sums(home, 0, to_memory=True)
+
+    def _add_offsets(self, row_scales: str, offsets: Sequence[str], count: str, step: str) -> None:
+        """One row's. Each field's are loaded a group ahead."""
+        r, size, total = self.r, self.lanes.registers(32), self.r.t1
+        loads = [f"vl{size}re32.v v{j * size}, ({each})" for j, each in enumerate(offsets)]
+        for j, each in enumerate(offsets):
+            r.point(each, "sp", len(offsets) * self.field + j * self.scales)
+        r.emit(*loads, f"mv {count}, {self.block}", f"mv {self.cursor}, {row_scales}")
+        top = self._label()
+        r.emit(f"lw {r.t0}, 0({self.cursor})", f"lw {total}, {WORD // 2}({self.cursor})")
+        r.emit(*(f"add {each}, {each}, {step}" for each in offsets))
+        self._scale_total(total, r.t0)
+        r.advance(self.cursor, self.group_lines * self.tile.height * WORD)
+        r.emit(f"addi {count}, {count}, -{self.group_lines}")
+        for j, load in enumerate(loads):
+            r.emit(f"vwmacc.vx {self.sums[j]}, {total}, v{j * size}", load)
+        r.emit(f"bgtz {count}, {top}")
 
 
 def _source(lanes: _Lanes, tile: TileShape) -> str:
@@ -410,9 +468,7 @@ def _tile(format: Format, vlen: int, *core: str) -> Tile:
     )
 
 
-# With a zero point, a group's sum may not fit the lane.
-FORMATS = [each for each in GROUPED if not Packing.usual(each).field.zero_bits]
-TILES = [_tile(each, vlen) for each in FORMATS for vlen in VLENS]
+TILES = [_tile(each, vlen) for each in GROUPED for vlen in VLENS]
 TILES += itertools.starmap(
-    _tile, itertools.product(filter(fits_bytes, FORMATS), VLENS, SLOW_STARTERS)
+    _tile, itertools.product(filter(fits_bytes, GROUPED), VLENS, SLOW_STARTERS)
 )

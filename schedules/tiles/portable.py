@@ -5,6 +5,7 @@ import textwrap
 from tvm_qwen.numerics import bfloat
 from tvm_qwen.numerics.formats import BFLOAT
 from tvm_qwen.numerics.layout import WORD_BITS, Stream
+from tvm_qwen.numerics.numbers import ScaleField
 from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.schedules.tiles.tile import Tile, TileShape, prototype
 
@@ -94,10 +95,10 @@ def _by_groups(packing: Packing) -> str:
     assert field
     row_words, line, run = lhs.cell_words, _line(rhs), layout.run
     pointers = [f"activations = lhs + group * {lines} * ROWS{_times(row_words)}"]
-    factors = ["dot", "scale"]
+    term = "(dot * scale + total * offset)" if field.has_offset else "dot * scale"
     if lhs.scale_lines:
         pointers.append(f"row_scales = activations + {lhs.group_lines} * ROWS{_times(row_words)}")
-        factors.insert(1, f"row_scales[i{_times(row_words)}]")
+        term += f" * row_scales[i{_times(row_words)}]"
     start = f"rhs + group{f' / {run}' * (run > 1)} * {rhs.run_lines} * {line}"
     if layout.scales_first:
         skipped = f"({rhs.scale_lines} + group % {run} * {rhs.group_lines})"
@@ -105,26 +106,34 @@ def _by_groups(packing: Packing) -> str:
     else:
         pointers += [f"weights = {start}", f"scales = weights + {rhs.group_lines} * {line}"]
 
-    scale = _signed("field", 0, field.mantissa_bits)
-    if field.exponent_bits:
-        scale += f" * (1 << (field >> {field.mantissa_bits} & {(1 << field.exponent_bits) - 1}))"
-    zero = _signed("field", field.bits - field.zero_bits, field.zero_bits)
     each_sum = _each_sum(
         f"uint32_t field = {_scale_field(rhs)};",
-        "int64_t dot = 0;",
+        f"int64_t dot = 0{', total = 0' * field.has_offset};",
         f"for (int k = 0; k < {packing.step}; k++) {{",
         f"  int64_t a = {_place(lhs, 'ROWS', 'i')}, b = {_place(rhs, 'panel', 'j')};",
         f"  int32_t activation = {_level(lhs, 'activations', 'a')};",
         f"  int32_t weight = {_level(rhs, 'weights', 'b')};",
-        *[f"  weight -= {zero};"] * bool(field.zero_bits),
         "  dot += activation * weight;",
+        *["  total += activation;"] * field.has_offset,
         "}",
-        f"int64_t scale = {scale};",
-        f"sums[i * COLUMNS + j] += (uint64_t)({' * '.join(factors)});",
+        *_scale_and_offset(field),
+        f"sums[i * COLUMNS + j] += (uint64_t)({term});",
     )
     body = "\n".join([*(f"const int32_t *{each};" for each in pointers), each_sum])
     opening = f"for (int64_t group = 0; group < lines / {lines}; group++) {{"
     return f"{opening}\n{textwrap.indent(body, '  ')}\n}}"
+
+
+def _scale_and_offset(field: ScaleField) -> list[str]:
+    power = ""
+    if field.exponent_bits:
+        power = f" * (1 << (field >> {field.mantissa_bits} & {(1 << field.exponent_bits) - 1}))"
+    scale = f"int64_t scale = {_signed('field', 0, field.mantissa_bits)}{power};"
+    if not field.has_offset:
+        return [scale]
+    upper = _signed("field", field.offset_place, field.bits - field.offset_place)
+    offset = f"-scale * {upper}" if field.zero_bits else f"{upper}{power}"
+    return [scale, f"int64_t offset = (int64_t){offset}{_times(field.offset_unit)};"]
 
 
 def _times(factor: int) -> str:

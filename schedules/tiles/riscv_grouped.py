@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from tvm_qwen.numerics.formats import GROUPED
 from tvm_qwen.numerics.packing import Packing
+from tvm_qwen.schedules.tiles.offsets import in_offset_units
 from tvm_qwen.schedules.tiles.riscv import END, assembly_tiles
 from tvm_qwen.schedules.tiles.routine import (
     LHS,
@@ -93,7 +94,7 @@ class _Row(NamedTuple):
     # What a column's sum starts from: the rounding of the top lane, less the weights' bias.
     start: str
     scale: str
-    # Of its activations, if there are zero points.
+    # Of its activations, if there are offsets, and in their units.
     total: list[str]
 
 
@@ -103,7 +104,9 @@ class _Writer:
             raise OutOfRegistersError
         self.r, self.tile, self.lanes = r, tile, _lanes(tile.packing)
         self.lhs, self.rhs, self.field = tile.packing.lhs, tile.packing.rhs, tile.packing.field
-        self.pieces = -(-tile.packing.step // _PIECE)
+        # Two rows of multipliers for bytes would leave no register for their totals.
+        is_crowded = tile.rows > 1 and self.rhs.layout.bits == 8 and self.field.has_offset
+        self.pieces = -(-tile.packing.step // (_PIECE >> is_crowded))
         self.piece_lines = self.rhs.group_lines // self.pieces
         self.piece_bytes = self.lhs.group_lines // self.pieces * tile.height * WORD
         self.picks = _picks(self.lanes, self.rhs.layout.bits)
@@ -124,7 +127,7 @@ class _Writer:
     def _take_row(self) -> _Row:
         take = partial(self.r.take, or_float=True)
         multipliers = [take(len(self.picks)) for _ in range(self.piece_lines // 2)]
-        start, scale, *total = take(3 if self.field.zero_bits else 2)
+        start, scale, *total = take(3 if self.field.has_offset else 2)
         return _Row(multipliers, start, scale, total)
 
     def write(self) -> None:
@@ -233,6 +236,7 @@ class _Writer:
         for total in row.total:
             r.emit(f"add {r.t0}, {full}, {alone}")
             self._signed(r.t0, r.t0, lanes.top, lanes.width)
+            r.emit(*in_offset_units(self.field, r.t0))
             r.move(total, r.t0)
         r.emit(f"slli {full}, {full}, {self.rhs.layout.bits - 1}", f"sub {full}, {alone}, {full}")
         r.move(row.start, full)
@@ -274,20 +278,33 @@ class _Writer:
     def _scale(self, rows: Sequence[_Row], column: int, first: int) -> None:
         """Finishes a column's dot products, whose scale begins at the bit `first`."""
         r, field, dots = self.r, self.field, self.dots[column]
-        zero = scale = self.lane
-        if field.zero_bits:
-            self._signed(zero, self.fields, first + field.bits - field.zero_bits, field.zero_bits)
-        for dot, row in zip(dots, rows, strict=True):
+        scale = self.lane
+        for dot in dots:
             self._signed(dot, dot, self.lanes.top, self.lanes.width)
-            for total in row.total:
-                r.emit(f"mul {r.t0}, {zero}, {r.read(total)}", f"sub {dot}, {dot}, {r.t0}")
+        if field.zero_bits:
+            self._add_totals(rows, dots, first)
         self._signed(scale, self.fields, first, field.mantissa_bits)
-        if field.exponent_bits:
-            r.emit(f"srli {r.t0}, {self.fields}, {first + field.mantissa_bits}")
-            r.emit(f"andi {r.t0}, {r.t0}, {(1 << field.exponent_bits) - 1}")
+        if field.offset_bits:  # it joins between the scale's mantissa and the exponent of both
+            r.emit(*(f"mul {dot}, {dot}, {scale}" for dot in dots))
+            self._add_totals(rows, dots, first)
+            self._exponent(scale, first)
+        elif field.exponent_bits:
+            self._exponent(r.t0, first)
             r.emit(f"sll {scale}, {scale}, {r.t0}")
         for dot, row in zip(dots, rows, strict=True):
-            r.emit(f"mul {dot}, {dot}, {r.read(row.scale)}", f"mul {dot}, {dot}, {scale}")
+            r.emit(f"mul {dot}, {dot}, {r.read(row.scale)}")
+            r.emit(f"{'sll' if field.offset_bits else 'mul'} {dot}, {dot}, {scale}")
+
+    def _add_totals(self, rows: Sequence[_Row], dots: Sequence[str], first: int) -> None:
+        """Each row's, times the column's zero point or offset."""
+        r, place = self.r, self.field.offset_place
+        self._signed(self.lane, self.fields, first + place, self.field.bits - place)
+        for dot, row in zip(dots, rows, strict=True):
+            r.emit(f"mul {r.t0}, {self.lane}, {r.read(*row.total)}", f"add {dot}, {dot}, {r.t0}")
+
+    def _exponent(self, to: str, first: int) -> None:
+        self.r.emit(f"srli {to}, {self.fields}, {first + self.field.mantissa_bits}")
+        self.r.emit(f"andi {to}, {to}, {(1 << self.field.exponent_bits) - 1}")
 
     def _signed(self, to: str, word: str, offset: int, bits: int) -> None:
         if up := _BITS - bits - offset:

@@ -261,7 +261,9 @@ class _Grouped(_Scaled):
             self.add_scaled(p)
 
 
-_SERIES = (_Fused(), _Sequential(), _Fixed(), _Int8(), *map(_Grouped, GROUPED))
+# An offset needs the rows' totals, which this layout lacks. So the scalar tiles stand in.
+_FORMATS = [each for each in GROUPED if not Packing.usual(each).field.offset_bits]
+_SERIES = (_Fused(), _Sequential(), _Fixed(), _Int8(), *map(_Grouped, _FORMATS))
 TILES = [series.tile(vlen) for series in _SERIES for vlen in VLENS]
 TILES += [
     replace(_FusedInFours().tile(256), needs=frozenset({"riscv64", core}))

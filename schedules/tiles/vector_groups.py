@@ -17,18 +17,28 @@ def signed(to: str, words: str, offset: int, bits: int) -> list[str]:
 
 def widen_scales(field: ScaleField, to: str, fields: str, powers: str) -> list[str]:
     """From 16-bit `fields` to int32. Those are used up, and so is `powers`."""
-    rest = 16 - field.mantissa_bits
-    up, down = (f"{shift}.vi {fields}, {fields}, {rest}" for shift in ("vsll", "vsra"))
     if not field.exponent_bits:
-        return [up, down, f"vwadd.vx {to}, {fields}, zero"]
-    return [
-        f"vmv.v.i {powers}, 1",
-        f"vsrl.vi {to}, {fields}, {field.mantissa_bits}",
-        up,
-        f"vsll.vv {powers}, {powers}, {to}",
-        down,
-        f"vwmulsu.vv {to}, {fields}, {powers}",
-    ]
+        return [*_lowest(fields, field.mantissa_bits), f"vwadd.vx {to}, {fields}, zero"]
+    return [*split_scales(field, fields, powers, to), f"vwmulsu.vv {to}, {fields}, {powers}"]
+
+
+def split_scales(field: ScaleField, fields: str, powers: str, spare: str) -> list[str]:
+    """Turns 16-bit `fields` into their mantissas, and gives their powers of two."""
+    up, down = _lowest(fields, field.mantissa_bits)
+    exponents = f"vsrl.vi {spare}, {fields}, {field.mantissa_bits}"
+    return [f"vmv.v.i {powers}, 1", exponents, up, f"vsll.vv {powers}, {powers}, {spare}", down]
+
+
+def offset_mantissas(field: ScaleField, upper: str, mantissas: str) -> list[str]:
+    """Of the upper 16 bits of fields, in place. An offset's are that already."""
+    if not field.zero_bits:
+        return []
+    return [*_lowest(upper, field.zero_bits), f"vmul.vv {upper}, {upper}, {mantissas}"]
+
+
+def _lowest(halves: str, bits: int) -> list[str]:
+    """Extends the sign of so many bits in each lane of 16."""
+    return [f"{shift}.vi {halves}, {halves}, {16 - bits}" for shift in ("vsll", "vsra")]
 
 
 class Groups:
@@ -82,4 +92,4 @@ class Groups:
     def zeros(self, words: str) -> None:
         """From words of `line`, in place. A field with a zero point has a word to itself."""
         field = self._field
-        self._p.emit(*signed(words, words, field.bits - field.zero_bits, field.zero_bits))
+        self._p.emit(*signed(words, words, field.offset_place, field.zero_bits))

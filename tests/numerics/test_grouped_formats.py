@@ -18,6 +18,7 @@ from tvm_qwen.numerics.packing import Packing
 from tvm_qwen.system.errors import InputError
 
 GRIDS = [Grid(4, 32), Grid(8, 32), Grid(4, 16), Grid(4, 32, True), Grid(4, 128, True)]
+GRIDS += [Grid(4, 64, has_offsets=True), Grid(5, 32, has_offsets=True), Grid(6, 16)]
 
 
 @pytest.mark.parametrize("format", [*GROUPED, INT8], ids=repr)
@@ -81,10 +82,10 @@ def test_a_files_integers_and_scales_are_kept_exactly(flags):
     outputs["experts"] = graph.apply(ExpertMatMul(), rows, stacked, chosen)
     expected["experts"] = experts.load()[inputs["chosen"], :, picks[:, None]] * size
 
-    got = run_function(graph.finish(outputs), inputs, numerics="int4", **flags)
+    got = run_function(graph.finish(outputs), inputs, numerics="int8", **flags)
     for name, right in expected.items():
         # 16-bit activations have another largest value.
-        is_inexact = name == "product1" and "activation_bits" not in flags
+        is_inexact = name in ("product1", "product6", "product7") and "activation_bits" not in flags
         np.testing.assert_allclose(got[name], right, 2**-15 if is_inexact else 2**-23, err_msg=name)
 
 
@@ -99,7 +100,13 @@ def test_a_files_integers_and_scales_are_kept_exactly(flags):
         ("int4", WeightUse(Grid(4, 32), is_vocabulary=True), "int4-f16"),
         ("int4", WeightUse(Grid(8, 32)), "int4"),
         ("int8", WeightUse(Grid(8, 32)), "int8-f16"),
-        ("int8", WeightUse(Grid(8, 32, True)), "int8"),
+        ("int8", WeightUse(Grid(8, 32, True)), "int8-offset"),
+        ("int8", WeightUse(Grid(8, 24)), "int8"),
+        ("int8", WeightUse(Grid(4, 32, has_offsets=True)), "int4-offset"),
+        ("int8", WeightUse(Grid(3, 64)), "int4-f16"),
+        ("int8", WeightUse(Grid(6, 16)), "int8-f16-g16"),
+        ("int4", WeightUse(Grid(6, 16)), "int4"),
+        ("int4-a8", WeightUse(Grid(6, 16), is_vocabulary=True), "int8-g16-a8"),
         ("int8-a8", WeightUse(Grid(4, 64, True)), "int4-zero-a8"),
         ("fixed", WeightUse(Grid(4, 32)), "fixed"),
     ],

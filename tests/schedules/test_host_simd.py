@@ -17,6 +17,7 @@ from tvm_qwen.target.target import Target
 
 DEPTH, COLUMNS, MOST_ROWS = 150, 300, 3
 Q4_0, Q8_0 = Grid(4, 32), Grid(8, 32)
+Q4_K, Q5_K = (Grid(bits, 32, has_offsets=True) for bits in (4, 5))
 
 
 @pytest.mark.parametrize("name", ["int4-a8", "int4-f16-a8"])
@@ -32,8 +33,8 @@ def test_four_bits_are_multiplied_in_16_on_the_emulator_alone(name, tmp_path):
 @pytest.mark.parametrize(
     ("mode", "grids"),
     [
-        ({"numerics": "int4", "activation_bits": 8}, [Q4_0, Grid(4, 16, has_zeros=True)]),
-        ({"numerics": "int8"}, [Q4_0, Q8_0, Grid(4, 32, has_zeros=True)]),
+        ({"numerics": "int4", "activation_bits": 8}, [Q4_0, Q4_K, Grid(4, 16, has_zeros=True)]),
+        ({"numerics": "int8"}, [Q4_0, Q8_0, Q5_K, Grid(4, 32, has_zeros=True)]),
         ({"numerics": "int8", "activation_bits": 8, "group_size": 128}, [Grid(4, 128)]),
     ],
 )

@@ -16,16 +16,20 @@ from tvm_qwen.numerics.modes import Grid
 DEPTH, COLUMNS, MOST_ROWS = 300, 150, 12
 
 
-def products(rng):
+Q4_0, Q8_0, Q6_K, GPTQ = Grid(4, 32), Grid(8, 32), Grid(6, 16), Grid(4, 32, has_zeros=True)
+Q4_K, Q5_K = (Grid(bits, 32, has_offsets=True) for bits in (4, 5))
+
+
+def products(rng, grids):
     """By an ordinary matrix and by a file's own. Some columns are at a limit throughout."""
     graph = Graph("forward", MOST_ROWS)
     x, ids = graph.input("x", (ROWS, DEPTH), "float32"), graph.input("ids", (3,), "int32")
     plain = rng.standard_normal((COLUMNS, DEPTH), np.float32)
     plain[::7], plain[1::7] = 1, -1
     tables = [graph.constant(plain)]
-    for bits in (4, 8):
-        weight = quantized_weight(f"file{bits}", plain.shape, Grid(bits, 32), rng)
-        levels = weight.quantized.levels()
+    for n, grid in enumerate(grids):
+        weight = quantized_weight(f"file{n}", plain.shape, grid, rng)
+        levels, bits = weight.quantized.levels(), grid.bits
         levels[::3], levels[1::5] = -(1 << bits - 1), (1 << bits - 1) - 1
         tables.append(graph.weight(weight))
     outputs = {f"y{n}": graph.apply(MatMul(), x, graph.transpose(t)) for n, t in enumerate(tables)}
@@ -44,6 +48,13 @@ def products(rng):
 )
 def test_every_count_of_rows_gives_the_scalar_bits(vlen, mode):
     check_against_scalar(mode, "vl2re", vlen)
+
+
+@pytest.mark.parametrize(
+    ("vlen", "bits", "grids"), [(256, 8, [Q4_K, Q5_K, GPTQ]), (128, None, [Q4_K, Q6_K, GPTQ])]
+)
+def test_offsets_zero_points_and_short_groups_do_too(vlen, bits, grids):
+    check_against_scalar({"numerics": "int8", "activation_bits": bits}, "vnsrl", vlen, grids)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +79,9 @@ def test_matrix_tiles_give_the_scalar_bits(mcpu, instruction, vlen, numerics):
     check_against_scalar({"numerics": numerics, "activation_bits": 8}, instruction, vlen, mcpu=mcpu)
 
 
-def check_against_scalar(mode, instruction, vlen, **flags):
+def check_against_scalar(mode, instruction, vlen, grids=(Q4_0, Q8_0), **flags):
     rng = np.random.default_rng(vlen)
-    function, x = products(rng), rng.standard_normal((MOST_ROWS, DEPTH), np.float32)
+    function, x = products(rng, grids), rng.standard_normal((MOST_ROWS, DEPTH), np.float32)
     x[0], x[2] = 1 - 2**-24, 2**-24 - 1
     inputs = {"x": x, "ids": np.int32([0, 77, COLUMNS - 1])}
     with booted(function, **mode) as scalar, booted(function, vlen=vlen, **mode, **flags) as vector:

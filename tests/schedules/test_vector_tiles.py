@@ -74,7 +74,8 @@ def sizes_to_check(vlen):
         sizes += [(13, 4 * lanes), (7, 8 * lanes), (32, 2 * lanes), (2, 13 * lanes + 1)]
     every = [(FORMATS[name], *size) for name in NUMERICS for size in sizes]
     # The variants share `int4`'s code, so each takes one size at each length.
-    every += [(format, *sizes[(n + VLENS.index(vlen)) % 4]) for n, format in enumerate(VARIANTS)]
+    variants = [format for format in VARIANTS if "offset" not in format.name]
+    every += [(format, *sizes[(n + VLENS.index(vlen)) % 4]) for n, format in enumerate(variants)]
     if vlen == 1024:  # host_simd.py's
         every += [(FORMATS["int8"], *size) for size in ((1, 32), (13, 32), (9, 64), (2, 128))]
         every += [(FORMATS["fixed"], *size) for size in ((2, 32), (12, 32))]
@@ -101,8 +102,8 @@ def test_scalar_tiles_of_the_grouped_formats_do_too(tmp_path):
 
 def test_tiles_in_doubles_do_too(tmp_path):
     rocket = Target.of(mtune="rocket-rv64")
-    formats = [each for each in CHECKED.values() if each.is_quantized and "zero" not in each.name]
-    sizes = zip(formats, itertools.cycle([(6, 4), (1, 16), (2, 12)]))
+    formats = [each for each in CHECKED.values() if each.is_quantized]
+    sizes = zip(formats, itertools.cycle([(5, 4), (1, 16), (2, 12)]))
     check_at_boot(rocket, [(format, *size) for format, size in sizes], tmp_path)
     for name in ("int8", "int4"):
         _, tile = default_tiles(rocket, name)

@@ -8,6 +8,8 @@ import numpy as np
 
 from tvm_qwen.numerics.numbers import (
     HALF,
+    HALF_AND_LONG_OFFSET,
+    HALF_AND_OFFSET,
     HALF_AND_ZERO,
     SHORT,
     WHOLE,
@@ -155,8 +157,10 @@ GROUPED = tuple(
         ("int4", 4, SHORT, (12, 8), GROUP_SIZES),
         ("int4-f16", 4, HALF, (12, 8), GROUP_SIZES),
         ("int4-zero", 4, HALF_AND_ZERO, (12, 8), (*GROUP_SIZES, 16)),
-        ("int8-f16", 8, HALF, (16,), GROUP_SIZES),
-        ("int8", 8, HALF, (8,), GROUP_SIZES),
+        ("int4-offset", 4, HALF_AND_OFFSET, (12, 8), GROUP_SIZES),
+        ("int8-f16", 8, HALF, (16,), (*GROUP_SIZES, 16)),
+        ("int8", 8, HALF, (8,), (*GROUP_SIZES, 16)),
+        ("int8-offset", 8, HALF_AND_LONG_OFFSET, (16, 8), GROUP_SIZES),
     )
     for activation_bits in widths
     for group in groups

@@ -121,7 +121,7 @@ class Stream:
         words = _join(self._interleaved(levels, panel, layout.depth, layout.weave), layout.bits)
         if self.numbers.field and vectors.scales is not None:
             fields = padded(
-                self.numbers.field.encode(vectors.scales, vectors.zeros), -1, layout.run
+                self.numbers.field.encode(vectors.scales, vectors.offsets), -1, layout.run
             )
             runs = fields.shape[-1] // layout.run
             fields = self._regrouped(fields, panel, (panel, layout.run))
@@ -162,7 +162,7 @@ class Stream:
         fields = self._regrouped(fields, panel, (layout.run, panel))
         levels = self._traded(self._apart(levels, panel, layout.depth, layout.weave))
         levels = levels.reshape(*fields.shape, -1)
-        values = field.less_zero(levels, fields[..., None]) * field.scale(fields[..., None])
+        values = field.value(levels, fields[..., None])
         return np.asarray(values).reshape(*fields.shape[:-1], -1)[..., : self.depth(lines)]
 
     def vectors(self, packed: Array, indices: Array) -> Array:
@@ -248,8 +248,7 @@ class Stream:
         level = self.level(read, panel, lane, k // self.step, k % self.step)
         if (field := self.numbers.field) is None:
             return level
-        held = self.scale_field(read, panel, lane, k // self.step)
-        return field.less_zero(level, held) * field.scale(held)
+        return field.value(level, self.scale_field(read, panel, lane, k // self.step))
 
 
 def in_panels(words: Array, lanes: int, cell: int) -> Array:

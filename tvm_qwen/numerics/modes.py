@@ -8,7 +8,8 @@ from tvm_qwen.system.errors import InputError
 
 # Raised when a mode comes to round differently, so that `validate` can follow an older package.
 # Version 1 balanced `int8` weights as it does `fixed` ones.
-NUMERICS_VERSION = 2
+# Version 2 kept fewer kinds of a file's own integers.
+NUMERICS_VERSION = 3
 
 
 class Grid(NamedTuple):
@@ -18,11 +19,16 @@ class Grid(NamedTuple):
     # The elements along K that share a scale.
     block: int
     has_zeros: bool = False
+    has_offsets: bool = False
 
     def fits(self, format: Format) -> bool:
-        weights = format.weights
-        has_room = bool(weights.field and weights.field.zero_bits) or not self.has_zeros
-        return weights.bits == self.bits and self.block % weights.group == 0 and has_room
+        """A field with room for any offset also holds a zero point's."""
+        weights, field = format.weights, format.weights.field
+        if not field or self.bits > weights.bits or self.block % weights.group:
+            return False
+        if self.has_offsets:
+            return bool(field.offset_bits)
+        return field.has_offset or not self.has_zeros
 
 
 class WeightUse(NamedTuple):

@@ -29,44 +29,87 @@ class Scaling(NamedTuple):
 
 
 class ScaleField(NamedTuple):
-    """A group's scale, from its low bit up: a signed mantissa, an exponent, and a zero point."""
+    """A group's scale and offset. A level stands for level * scale + offset.
+
+    From its low bit up, it has the scale's signed mantissa, an exponent for both, and a signed
+    zero point or else the offset's own mantissa.
+    """
 
     mantissa_bits: int
     exponent_bits: int = 0
     zero_bits: int = 0
+    offset_bits: int = 0
+    # What one step of the offset's mantissa is worth. A zero point's is zero * mantissa.
+    offset_unit: int = 0
 
     @property
     def bits(self) -> int:
-        return sum(self)
+        return self.offset_place + self.zero_bits + self.offset_bits
+
+    @property
+    def offset_place(self) -> int:
+        """The bit at which a zero point or an offset begins."""
+        return self.mantissa_bits + self.exponent_bits
+
+    @property
+    def has_offset(self) -> bool:
+        """Of either kind."""
+        return bool(self.offset_unit)
 
     def nearest(self, scales: Array) -> Array:
         """The nearest scales that a field can hold."""
         return np.asarray(np.ldexp(*self._split(scales)))
 
-    def _split(self, scales: Array) -> tuple[Array, Array]:
-        size_bits = self.mantissa_bits - 1
-        exponents = np.clip(np.frexp(scales)[1] - size_bits, 0, (1 << self.exponent_bits) - 1)
-        limit = (1 << size_bits) - 1
-        return np.clip(np.rint(np.ldexp(scales, -exponents)), -limit, limit), exponents
+    def nearest_pairs(self, scales: Array, offsets: Array) -> tuple[Array, Array]:
+        """The same, beside offsets."""
+        mantissas, exponents, upper = self._split_pairs(scales, offsets)
+        upper *= self.offset_unit * (mantissas if self.zero_bits else 1)
+        return np.ldexp(mantissas, exponents), np.ldexp(upper, exponents)
 
-    def encode(self, scales: Array, zeros: Array | None) -> Array:
-        mantissas, exponents = (each.astype(np.int64) for each in self._split(scales))
+    def _split(self, scales: Array, least: Array | int = 0) -> tuple[Array, Array]:
+        exponents = np.maximum(_exponents(scales, self.mantissa_bits), least)
+        exponents = np.minimum(exponents, (1 << self.exponent_bits) - 1)
+        return _mantissas(scales, exponents, self.mantissa_bits), exponents
+
+    def _split_pairs(self, scales: Array, offsets: Array) -> tuple[Array, Array, Array]:
+        units = offsets / (self.offset_unit or 1)
+        if not self.offset_bits:
+            return *self._split(scales), np.rint(units / np.where(scales == 0, np.inf, scales))
+        mantissas, exponents = self._split(scales, _exponents(units, self.offset_bits))
+        return mantissas, exponents, _mantissas(units, exponents, self.offset_bits)
+
+    def encode(self, scales: Array, offsets: Array | None) -> Array:
+        parts = self._split(scales) if offsets is None else self._split_pairs(scales, offsets)
+        mantissas, exponents, *upper = (each.astype(np.int64) for each in parts)
         fields = unsigned(mantissas, 0, self.mantissa_bits) | exponents << self.mantissa_bits
-        if zeros is not None:
-            fields |= zeros.astype(np.int64) << self.bits - self.zero_bits
-        return np.asarray(fields)
+        return np.asarray(fields | sum(upper) << self.offset_place)
 
     def scale(self, field: Any) -> Any:
-        mantissa = signed(field, 0, self.mantissa_bits)
+        return self._raised(signed(field, 0, self.mantissa_bits), field)
+
+    def offset(self, field: Any) -> Any:
+        upper = signed(field, self.offset_place, self.bits - self.offset_place) * self.offset_unit
+        return upper * self.scale(field) if self.zero_bits else self._raised(upper, field)
+
+    def value(self, levels: Any, field: Any) -> Any:
+        scaled = levels * self.scale(field)
+        return scaled + self.offset(field) if self.has_offset else scaled
+
+    def _raised(self, mantissa: Any, field: Any) -> Any:
         if not self.exponent_bits:
             return mantissa
         exponent = unsigned(field, self.mantissa_bits, self.exponent_bits)
         return mantissa * ((field & 0 | 1) << exponent)
 
-    def less_zero(self, levels: Any, field: Any) -> Any:
-        if not self.zero_bits:
-            return levels
-        return levels - signed(field, self.bits - self.zero_bits, self.zero_bits)
+
+def _exponents(x: Array, bits: int) -> Array:
+    """The least, of no sign, that leave signed mantissas of so many bits."""
+    return np.asarray(np.maximum(np.frexp(x)[1] - (bits - 1), 0))
+
+
+def _mantissas(x: Array, exponents: Array, bits: int) -> Array:
+    limit = (1 << bits - 1) - 1
+    return np.asarray(np.clip(np.rint(np.ldexp(x, -exponents)), -limit, limit))
 
 
 # The least positive integer that brings a group within its levels.
@@ -75,15 +118,18 @@ WHOLE = ScaleField(32)
 SHORT = ScaleField(10)
 # Holds any FP16 scale that lies within 2^8 of its column's largest, exactly.
 HALF = ScaleField(12, 4)
-HALF_AND_ZERO = ScaleField(12, 4, 4)
+HALF_AND_ZERO = ScaleField(12, 4, zero_bits=4, offset_unit=-1)
+# An offset of up to twice the largest level costs its scale no bits, so bytes count theirs in 16s.
+HALF_AND_OFFSET = ScaleField(12, 4, offset_bits=16, offset_unit=1)
+HALF_AND_LONG_OFFSET = HALF_AND_OFFSET._replace(offset_unit=16)
 
 
 class Levels(NamedTuple):
-    """Vectors as (level - zero) * scale: levels [..., K], and the others [..., groups]."""
+    """Vectors as level * scale + offset: levels [..., K], and the others [..., groups]."""
 
     levels: Array
     scales: Array | None = None
-    zeros: Array | None = None
+    offsets: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -113,11 +113,14 @@ class Packing:
                 return (a[0] + b[1]) * (a[1] + b[0])
             return functools.reduce(operator.add, map(operator.mul, a, b))
         held = rhs.scale_field(columns, panel, j, step)
-        b = [field.less_zero(rhs.level(columns, panel, j, step, k), held).astype(dtype) for k in ks]
+        b = [rhs.level(columns, panel, j, step, k).astype(dtype) for k in ks]
         # The line that holds the row's scale adds nothing.
         scale = lhs.scale_field(rows, 0, i, step) * (1 - place // lhs.group_lines)
         dot = functools.reduce(operator.add, map(operator.mul, a, b))
-        return dot * (scale * field.scale(held)).astype(dtype)
+        term = dot * (scale * field.scale(held)).astype(dtype)
+        if field.has_offset:
+            term += functools.reduce(operator.add, a) * (scale * field.offset(held)).astype(dtype)
+        return term
 
 
 def _field_bits(bits: int) -> int:

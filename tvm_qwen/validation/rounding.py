@@ -14,7 +14,7 @@ from tvm_qwen.compiler.graph.balance import BALANCES, balanced_importance
 from tvm_qwen.compiler.graph.ops.fixed import ZERO_EXPONENT, chunks, exponents
 from tvm_qwen.compiler.graph.weight import Quantized
 from tvm_qwen.models.matrix import Matrix
-from tvm_qwen.numerics.modes import Mode, WeightUse
+from tvm_qwen.numerics.modes import Grid, Mode, WeightUse
 from tvm_qwen.numerics.numbers import Numbers
 from tvm_qwen.system.arrays import Array
 
@@ -29,12 +29,15 @@ class ModeRounding:
     importance: Mapping[str, Array] = field(default_factory=dict)
 
     def __call__(self, vectors: Array, name: str) -> Matrix:
-        format = self.mode.format_for(self.uses[name])
+        use = self.uses[name]
+        if self.numerics_version < 3 and use.grid and not _was_kept_by_version_2(use.grid):
+            use = use._replace(grid=None)
+        format = self.mode.format_for(use)
         if not (format and format.is_quantized and format.weights.scaling):
             return Matrix(vectors)
         round_rows = partial(_rounded_rows, format.activations)
         even = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
-        if self.mode.keeping_format(self.uses[name]) and (given := self.quantized(name)):
+        if self.mode.keeping_format(use) and (given := self.quantized(name)):
             return Matrix(_with_scales_rounded(format.weights, vectors, given), even, round_rows)
         uneven = BALANCES["largest" if self.numerics_version == 1 else format.balance](vectors.mT)
         balance, importance = even if uneven is None else uneven, self.importance.get(name)
@@ -48,13 +51,26 @@ class ModeRounding:
         return Matrix(rounded, balance, round_rows)
 
 
+def _was_kept_by_version_2(grid: Grid) -> bool:
+    is_plain = grid.block % 32 == 0 and not grid.has_zeros
+    return not grid.has_offsets and (grid.bits == 4 or (grid.bits == 8 and is_plain))
+
+
 def _with_scales_rounded(numbers: Numbers, vectors: Array, given: Quantized) -> Array:
     """A file's own integers are kept, but its scales may have more bits than a field holds."""
     assert numbers.field
-    scales = given.scales()
-    scales = np.ldexp(scales, _shifts_under(numbers.scale_bits, scales, np.zeros(1, np.int32)))
-    factors = numbers.field.nearest(scales) / np.where(scales == 0, 1, scales)
-    return np.asarray(vectors * factors.repeat(given.block, axis=-1)[..., : vectors.shape[-1]])
+
+    def spread(blocks: Array) -> Array:
+        return blocks.astype(np.float32).repeat(given.block, axis=-1)[..., : vectors.shape[-1]]
+
+    shifts = _shifts_under(numbers.scale_bits, given.sizes(numbers.bits), np.zeros(1, np.int32))
+    scales, offsets = (np.ldexp(each, shifts) for each in (given.scales(), given.zero_values()))
+    held_scales, held_offsets = numbers.field.nearest_pairs(scales, offsets)
+    factors = held_scales / np.where(scales == 0, 1, scales)
+    rounded = vectors * spread(factors)
+    if not given.is_symmetric:
+        rounded += spread(np.ldexp(held_offsets - offsets * factors, -shifts))
+    return np.asarray(rounded)
 
 
 def _rounded_rows(numbers: Numbers, rows: Array, balance: Array) -> Array:

@@ -12,7 +12,7 @@ from tvm_qwen.system.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A weight [..., N, K] as its file has it: (level - zero) * scale, in blocks along K.
+    """A weight [..., N, K] as its file has it: (level - zero) * scale + offset, in blocks along K.
 
     Each part is read when it is needed, with its rows in the weight's own order.
     """
@@ -25,10 +25,28 @@ class Quantized:
     scales: Callable[[], Array]
     # Shaped as the scales, and signed as the levels. None is all zeros.
     zeros: Callable[[], Array] | None = None
+    # float32, and shaped as the scales. None is all zeros.
+    offsets: Callable[[], Array] | None = None
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.bits, self.block, self.zeros is not None)
+        return Grid(self.bits, self.block, self.zeros is not None, self.offsets is not None)
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.zeros is None and self.offsets is None
+
+    def zero_values(self) -> Array:
+        """What a level of 0 stands for in each block."""
+        offsets = self.offsets() if self.offsets else np.zeros_like(self.scales())
+        return offsets - self.zeros() * self.scales() if self.zeros else offsets
+
+    def sizes(self, bits: int) -> Array:
+        """For each block: its scale, or if more, what levels of `bits` need for its offset."""
+        sizes = np.abs(self.scales())
+        if self.offsets is None:
+            return sizes
+        return np.maximum(sizes, np.abs(self.zero_values()) / (1 << bits - 1))
 
 
 @dataclass(frozen=True, eq=False)

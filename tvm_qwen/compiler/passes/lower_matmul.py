@@ -287,15 +287,16 @@ def _as_given(graph: Graph, stored: Weight, given: Quantized, pack: Pack) -> _Rh
     def part(name: str, dtype: str, load: Callable[[], Array], width: int) -> Var:
         return graph.weight(Weight(f"{stored.name}#{name}", (*vectors, width), dtype, load))
 
-    def by_groups(name: str, dtype: str, load: Callable[[], Array]) -> Var:
+    def by_groups(name: str, load: Callable[[], Array]) -> Var:
         blocks = np.arange(0, depth, numbers.group) // given.block
-        return part(f"{name}{numbers.group}", dtype, lambda: load()[..., blocks], len(blocks))
+        return part(f"{name}{numbers.group}", "float32", lambda: load()[..., blocks], len(blocks))
 
-    scales = by_groups("scales", "float32", given.scales)
-    zeros = [by_groups("zeros", "int8", given.zeros)] if given.zeros else []
-    shift = _shift(graph, Scaling("largest", numbers.scale_bits), scales)
+    scales = by_groups("scales", given.scales)
+    offsets = [] if given.is_symmetric else [by_groups("offsets", given.zero_values)]
+    sizes = by_groups("sizes", lambda: given.sizes(numbers.bits))
+    shift = _shift(graph, Scaling("largest", numbers.scale_bits), sizes)
     levels = part("levels", "int8", given.levels, depth)
-    return _Rhs(graph.apply(pack, levels, shift, scales, *zeros), shift)
+    return _Rhs(graph.apply(pack, levels, shift, scales, *offsets), shift)
 
 
 def _shift(graph: Graph, scaling: Scaling, x: Var, *balance: Var) -> Var:

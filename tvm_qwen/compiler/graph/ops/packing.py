@@ -46,7 +46,7 @@ class Pack(Operator, name="tq.pack_operand"):
     side: Literal["lhs", "rhs"]
     panel: int
     # "importance": last comes what an error costs in each feature.
-    # "levels": x is a file's own, and after its shift come a scale and any zero for each group.
+    # "levels": x is a file's own, and after its shift come a scale and any offset for each group.
     given: Literal["", "importance", "levels"] = ""
 
     @property
@@ -83,8 +83,8 @@ class Pack(Operator, name="tq.pack_operand"):
     def _levels(self, x: Array, *others: Array) -> Levels:
         step = self.packing.step
         if self.given == "levels":
-            shift, scales, *zeros = others
-            return Levels(padded(x, -1, step), np.ldexp(scales, shift), *zeros)
+            shift, *by_groups = others
+            return Levels(padded(x, -1, step), *(np.ldexp(each, shift) for each in by_groups))
         shifts, costs = (
             (others[:-1], padded(others[-1], -1, step)) if self.given else (others, None)
         )
