@@ -27,6 +27,8 @@ def seeded_model(config: Any, seed: int = 0, *, signed: bool = False) -> Any:
     for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith("norm.weight"):
             parameter.normal_(1, 0.25, generator=generator)
+        elif name.endswith(".dt_bias"):  # so that some heads forget slowly
+            parameter.normal_(-3, 2, generator=generator)
         elif name.endswith(".bias"):
             parameter.normal_(0, 0.5, generator=generator)
         else:

@@ -62,6 +62,8 @@ class Family:
         "norm": "output_norm",
         "lm_head": "output",
     }
+    # By a name in GGUF: those whose rows the converter may have stacked under it.
+    gguf_fused: ClassVar[dict[str, tuple[str, ...]]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
     # Whether llama.cpp's RoPE pairs neighbours, for which the converter reorders the rows.
     gguf_interleaves = False
     # What a checkpoint's norms add to their weights. The converter adds it once and for all.
@@ -178,6 +180,10 @@ class Family:
         module, _, kind = re.sub(r"^model\.(layers\.\d+\.)?", "", key).rpartition(".")
         block = f"blk.{key.split('.')[2]}." if key.startswith("model.layers.") else ""
         return f"{block}{self.gguf_names.get(module, module)}.{kind}"
+
+    def gguf_ignores(self, name: str) -> bool:
+        """Whether a tensor of the file has no part in predicting the next token."""
+        return False
 
     def gguf_change(self, key: str, shape: tuple[int, ...]) -> GgufChange:
         """What the converter did to the weight that a checkpoint has in that shape."""

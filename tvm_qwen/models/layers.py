@@ -1,6 +1,7 @@
 """The layers that families share. A test pins their references to transformers' outputs."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -104,21 +105,29 @@ class Attention(Layer):
     """How many positions a query sees, its own included. None is all that came before."""
 
     def build(self, graph: Builder, x: Value) -> Value:
-        def heads(projection: Layer, count: int, norm: Layer | None, rope: Rope | None) -> Value:
-            y = graph.run(graph.reshape(graph.run(x, projection), count, self.head_dim), norm)
-            return graph.rotate(y, rope) if rope else y
-
-        q = heads(self.q, self.heads, self.q_norm, self.rope)
-        k = graph.label(heads(self.k, self.kv_heads, self.k_norm, self.rope), f"{self.path}.keys")
-        mixed = graph.attend(
-            q, k, heads(self.v, self.kv_heads, None, None), self.scale, self.window
-        )
-        graph.label(mixed, f"{self.path}.mixed")
+        mixed = self.build_mixed(graph, graph.run(x, self.q), x)
         return graph.run(graph.reshape(mixed, self.heads * self.head_dim), self.o)
 
     def reference(self, model: NumpyModel, x: Array) -> Array:
-        n = len(x)
-        q, k, v = (model.run(x, p).reshape(n, -1, self.head_dim) for p in (self.q, self.k, self.v))
+        mixed = self.reference_mixed(model, model.run(x, self.q), x)
+        return model.run(mixed.reshape(len(x), -1), self.o)
+
+    def build_mixed(self, graph: Builder, q: Value, x: Value) -> Value:
+        """What the projected queries take from the values, [rows, heads, head_dim]."""
+
+        def heads(y: Value, count: int, norm: Layer | None) -> Value:
+            y = graph.run(graph.reshape(y, count, self.head_dim), norm)
+            return graph.rotate(y, self.rope) if self.rope else y
+
+        q = heads(q, self.heads, self.q_norm)
+        k = heads(graph.run(x, self.k), self.kv_heads, self.k_norm)
+        graph.label(k, f"{self.path}.keys")
+        v = graph.reshape(graph.run(x, self.v), self.kv_heads, self.head_dim)
+        return graph.label(graph.attend(q, k, v, self.scale, self.window), f"{self.path}.mixed")
+
+    def reference_mixed(self, model: NumpyModel, q: Array, x: Array) -> Array:
+        n, k, v = len(x), model.run(x, self.k), model.run(x, self.v)
+        q, k, v = (each.reshape(n, -1, self.head_dim) for each in (q, k, v))
         q, k = model.run(q, self.q_norm), model.run(k, self.k_norm)
         if self.rope:
             q, k = (_rotate(each, *model.cos_sin(self.rope)) for each in (q, k))
@@ -132,7 +141,7 @@ class Attention(Layer):
             kv_head = head // (self.heads // self.kv_heads)
             scores = q[:, head] @ k[:, kv_head].T * self.scale
             mixed[:, head] = _softmax(scores + mask) @ v[:, kv_head]
-        return model.run(model.output(f"{self.path}.mixed", mixed).reshape(n, -1), self.o)
+        return model.output(f"{self.path}.mixed", mixed)
 
 
 @dataclass(frozen=True)
@@ -193,6 +202,12 @@ class Experts(Layer):
         inner = silu(project(mlp.gate, copies)) * project(mlp.up, copies)
         inner = model.follow(rows_name(mlp.down.path), inner)
         return np.asarray((project(mlp.down, inner) * shares[..., None]).sum(axis=1))
+
+
+def split(graph: Builder, x: Value, axis: int, *counts: int) -> list[Value]:
+    """Into neighbouring parts of these sizes."""
+    parts = zip(accumulate(counts, initial=0), counts, strict=False)
+    return [graph.apply("slice", x, axis=axis, start=start, count=n) for start, n in parts]
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:

@@ -74,7 +74,7 @@ def open_gguf(path: Path, progress: Progress, families: Families) -> Checkpoint:
     names = {key: family.gguf_name(key) for key in shapes}
     changes = {key: family.gguf_change(key, shape) for key, shape in shapes.items()}
     stored_shapes = {names[key]: changes[key].shape or shape for key, shape in shapes.items()}
-    tensors = _unfused(files.tensors, stored_shapes)
+    tensors = _unfused(files.tensors, family, stored_shapes)
     matcher = TensorMatcher(tensors, _readable_types())
     for name, shape in stored_shapes.items():
         matcher.claim(name, shape)
@@ -87,17 +87,20 @@ def open_gguf(path: Path, progress: Progress, families: Families) -> Checkpoint:
     return Checkpoint(path, family, config, defaults, weights, vocabulary.text_files, None, types)
 
 
-def _unfused(stored: Mapping[str, GgufTensor], shapes: Shapes) -> dict[str, GgufTensor]:
-    """With queries, keys and values apart, if the family has them so."""
-    tensors = {name: tensor for name, tensor in stored.items() if name != GGUF_DIVISORS}
+def _unfused(
+    stored: Mapping[str, GgufTensor], family: Family, shapes: Shapes
+) -> dict[str, GgufTensor]:
+    """The family's tensors, with those apart that it has apart."""
+    tensors = {n: t for n, t in stored.items() if n != GGUF_DIVISORS and not family.gguf_ignores(n)}
     for name, tensor in stored.items():
-        counts = {part: shapes[part][0] for part in _fused_parts(name) if part in shapes}
+        parts = _fused_parts(name, type(family))
+        counts = {part: shapes[part][0] for part in parts if part in shapes}
         if not counts or counts.keys() & stored.keys():
             continue
         if tensor.shape[:1] != (total := sum(counts.values()),):
             raise InputError(
                 f"{tensor.path}: tensor {name!r} is {list(tensor.shape)}, but the metadata's "
-                f"queries, keys and values have {total} rows."
+                f"{', '.join(counts)} have {total} rows."
             )
         del tensors[name]
         for (part, count), end in zip(counts.items(), accumulate(counts.values()), strict=True):
@@ -135,7 +138,7 @@ def _read_config(
     fields = keys.renamed(names | scaling)
     fields.values.setdefault("vocab_size", math.prod(tensors[_EMBEDDING].shape[:-1]))
     fields.values["rope_scaling"] = _rope_scaling(keys, factor, progress)
-    stored = {*tensors, *(part for name in tensors for part in _fused_parts(name))}
+    stored = {*tensors, *(part for name in tensors for part in _fused_parts(name, kind))}
     family = kind(fields, stored)
 
     size = family.head_dim
@@ -153,9 +156,9 @@ def _read_config(
     return family, config
 
 
-def _fused_parts(name: str) -> list[str]:
-    """The converter's --fuse-qkv stacks the rows of queries, keys and values in one tensor."""
-    return [name.replace(".attn_qkv.", f".attn_{part}.") for part in "qkv" if ".attn_qkv." in name]
+def _fused_parts(name: str, family: type[Family]) -> list[str]:
+    module = name.rpartition(".")[0].rpartition(".")[2]
+    return [name.replace(module, part) for part in family.gguf_fused.get(module, ())]
 
 
 def _rope_scaling(keys: Fields, factor_key: str, progress: Progress) -> dict[str, Any]:
