@@ -11,7 +11,7 @@ from tvm_qwen.models.decoder import HEAD, Layer, ModelConfig, parts
 from tvm_qwen.models.fields import Fields
 from tvm_qwen.models.gguf_change import UNCHANGED, GgufChange, interleaved
 from tvm_qwen.models.layers import Attention, Block, Linear, RmsNorm, SwiGlu
-from tvm_qwen.models.rope import Rope, read_rope
+from tvm_qwen.models.rope import GGUF_DIVISORS, Rope, read_rope, read_width
 
 MAX_WIDTH = 1 << 21  # of the vocabulary, and of hidden and intermediate vectors
 
@@ -66,6 +66,8 @@ class Family:
     gguf_fused: ClassVar[dict[str, tuple[str, ...]]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
     # Whether llama.cpp's RoPE pairs neighbours, for which the converter reorders the rows.
     gguf_interleaves = False
+    # The tensors that hold a factor for each pair of RoPE. They are given as fields.
+    gguf_rope_tensors: tuple[str, ...] = (GGUF_DIVISORS,)
     # What a checkpoint's norms add to their weights. The converter adds it once and for all.
     norm_offset = 0.0
     # What `compile` tells the user about how it reads the checkpoint.
@@ -74,6 +76,8 @@ class Family:
     default_positions = 2048
     default_head_dim: int | None = None
     default_tokenizer: str | None = None
+    # Of `partial_rotary_factor`, if the family has that field.
+    default_rotary_factor: float | None = None
     default_epsilon = 1e-6
     default_tied = False
 
@@ -98,6 +102,7 @@ class Family:
         self.head_dim = fields.integer("head_dim", head_dim, most=4096)
         if self.head_dim % 2:
             raise fields.error("head_dim", f"RoPE needs an even size, not {self.head_dim}")
+        self.rotary_width = read_width(fields, self.head_dim, self.default_rotary_factor)
         positions = self.default(self.default_positions)
         self.positions = fields.integer("max_position_embeddings", positions)
 
@@ -129,7 +134,7 @@ class Family:
         return Attention(path, q, k, v, None, None, o, *settings)
 
     def rope(self, index: int) -> Rope | None:
-        return read_rope(self.fields, self.head_dim, self.positions)
+        return read_rope(self.fields, self.rotary_width, self.positions)
 
     def window(self, index: int) -> int | None:
         self.fields.require_neutral("sliding_window", None, "this family has no sliding window")

@@ -211,8 +211,8 @@ def split(graph: Builder, x: Value, axis: int, *counts: int) -> list[Value]:
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = np.split(x, 2, axis=-1)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _in_16_bits(x: Array) -> Array:

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tvm_qwen.models.fields import Fields
 
 Floats = NDArray[np.float32]
-# Two settings of a GGUF file that config.json has no name for.
+# Settings of a GGUF file that config.json has no name for.
 GGUF_GAIN, GGUF_DIVISORS = "rope.scaling.attn_factor", "rope_freqs.weight"
+GGUF_WIDTH = "rope.dimension_count"
 _TYPES = ("default", "linear", "yarn", "llama3")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -132,21 +133,37 @@ class Rope:
         return cos * factor, sin * factor
 
 
-def read_rope(config: Fields, head_dim: int, max_positions: int) -> Rope:
+def read_width(config: Fields, head_dim: int, default_factor: float | None) -> int:
+    """How many of a head's elements turn. With no default factor, all of them must."""
+    place, name = _place_of(config, "partial_rotary_factor"), "partial_rotary_factor"
+    if GGUF_WIDTH in config:
+        place, name, width = config, GGUF_WIDTH, config.integer(GGUF_WIDTH, most=head_dim)
+    else:
+        width = int(head_dim * place.number(name, default_factor or 1, most=1))
+    if width < head_dim and not default_factor:
+        raise place.error(name, "this family rotates whole heads")
+    if width % 2 or not width:
+        raise place.error(name, f"RoPE turns pairs of elements, and that makes {width}")
+    return width
+
+
+def scaling_fields(config: Fields) -> Fields:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Fields, width: int, max_positions: int) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
-    fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    fields = scaling_fields(config)
     kind = fields.choice(fields.spelling("rope_type", "type"), _TYPES, "default")
     # transformers ignores the fields that a type does not have, such as vLLM's `attn_factor`.
     for name, value in fields.values.items():
         if isinstance(value, dict):
             raise fields.error(name, "all layers must have the same RoPE")
-    for place in (config, fields):
-        place.require_neutral("partial_rotary_factor", 1, "only whole heads can be rotated")
     scaling = _read_scaling(kind, config, fields, max_positions)
     gain = config.number(GGUF_GAIN, 1)
     if isinstance(scaling, Yarn):
         gain *= _read_attention_factor(fields, scaling.factor)
-    return Rope(head_dim, _read_theta(config), scaling, gain, config.numbers(GGUF_DIVISORS))
+    return Rope(width, read_theta(config), scaling, gain, config.numbers(GGUF_DIVISORS))
 
 
 def _read_scaling(
@@ -165,14 +182,17 @@ def _read_scaling(
     return Yarn(factor, original, fast, slow, fields.flag("truncate", True))
 
 
-def _read_theta(config: Fields) -> float:
-    """Versions of transformers prefer different places, so all that give it must agree."""
+def read_theta(config: Fields) -> float:
+    return _place_of(config, "rope_theta").number("rope_theta", 10000, above=1)
+
+
+def _place_of(config: Fields, name: str) -> Fields:
+    """Versions of transformers prefer different places, so all that give a field must agree."""
     places = [config, config.section("rope_parameters"), config.section("rope_scaling")]
-    first, *others = [place for place in places if "rope_theta" in place] or [config]
-    theta = first.number("rope_theta", 10000, above=1)
+    first, *others = [place for place in places if name in place] or [config]
     for place in others:
-        place.require_neutral("rope_theta", theta, f'"{first.prefix}rope_theta" is {theta}')
-    return theta
+        place.require_neutral(name, first.get(name), f'"{first.prefix}{name}" is {first.get(name)}')
+    return first
 
 
 def _read_factor(fields: Fields, default: float | None = None) -> float:

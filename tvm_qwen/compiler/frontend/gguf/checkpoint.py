@@ -22,7 +22,7 @@ from tvm_qwen.models.decoder import ModelConfig, Shapes
 from tvm_qwen.models.families import Families, find_family
 from tvm_qwen.models.family import Family
 from tvm_qwen.models.fields import Fields
-from tvm_qwen.models.rope import GGUF_DIVISORS, GGUF_GAIN
+from tvm_qwen.models.rope import GGUF_GAIN, GGUF_WIDTH
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 
@@ -34,7 +34,7 @@ _SCALING_KEYS = {
 }
 # Besides those that are translated one to one.
 _HONOURED = {
-    "attention.value_length", "rope.dimension_count", "rope.scale_linear", "rope.scaling.factor",
+    "attention.value_length", GGUF_WIDTH, "rope.scale_linear", "rope.scaling.factor",
     "rope.scaling.type", "rope.scaling.yarn_attn_factor", _WINDOW, GGUF_GAIN, "vocab_size",
 }  # fmt: skip
 # llama.cpp never reads these for our architectures. Each is a remark of an old converter's, or
@@ -91,7 +91,8 @@ def _unfused(
     stored: Mapping[str, GgufTensor], family: Family, shapes: Shapes
 ) -> dict[str, GgufTensor]:
     """The family's tensors, with those apart that it has apart."""
-    tensors = {n: t for n, t in stored.items() if n != GGUF_DIVISORS and not family.gguf_ignores(n)}
+    names = (n for n in stored if n not in family.gguf_rope_tensors and not family.gguf_ignores(n))
+    tensors = {name: stored[name] for name in names}
     for name, tensor in stored.items():
         parts = _fused_parts(name, type(family))
         counts = {part: shapes[part][0] for part in parts if part in shapes}
@@ -143,10 +144,8 @@ def _read_config(
 
     size = family.head_dim
     keys.require_neutral("attention.value_length", size, f"a key has {size} elements")
-    if "rope.dimension_count" not in names.values():
-        keys.require_neutral("rope.dimension_count", size, "only whole heads can be rotated")
-    if GGUF_DIVISORS in tensors:
-        fields.values[GGUF_DIVISORS] = _read_divisors(tensors[GGUF_DIVISORS], size)
+    for name in filter(tensors.__contains__, family.gguf_rope_tensors):
+        fields.values[name] = _read_divisors(tensors[name], family.rotary_width)
     config = family.config()
     if (
         _WINDOW not in names.values()
@@ -175,10 +174,10 @@ def _rope_scaling(keys: Fields, factor_key: str, progress: Progress) -> dict[str
     return {"rope_type": kind, "factor": factor, **given}
 
 
-def _read_divisors(tensor: GgufTensor, head_dim: int) -> list[float]:
-    fits = tensor.shape == (head_dim // 2,) and tensor.dtype == "F32"
+def _read_divisors(tensor: GgufTensor, width: int) -> list[float]:
+    fits = tensor.shape == (width // 2,) and tensor.dtype == "F32"
     if not (fits and np.isfinite(values := tensor.read()).all() and values.min() > 0):
         raise InputError(
-            f"{tensor.path}: tensor {tensor.key!r} must be {head_dim // 2} positive F32 numbers."
+            f"{tensor.path}: tensor {tensor.key!r} must be {width // 2} positive F32 numbers."
         )
     return list(values.tolist())
