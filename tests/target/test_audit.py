@@ -137,7 +137,7 @@ def test_a_flag_of_cc_that_adds_an_extension_fails_the_compile(tmp_path):
 
 
 def test_a_boards_own_code_is_refused_or_in_version_1_warned_of(tmp_path):
-    board = changed_board(tmp_path, "format_version = 2", "format_version = 1")
+    board = changed_board(tmp_path, "format_version = 3", "format_version = 1")
     devices, opening = board / "devices.c", "void tq_board_power_off(int status) {"
     # With x0 as its result, this is harmless where the CPU has it.
     word = f'{opening} __asm__ volatile(".word {CLZ & ~0xF80}");'

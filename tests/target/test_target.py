@@ -96,7 +96,7 @@ def test_an_unknown_target_lists_the_boards():
         ("0x8000_0000", '"low"', r"Expected `int`, got `str` - at `\$\.ram\.base`"),
         ("0x8000_0000", "-4096", r">= 0 - at `\$\.ram\.base`"),
         ("0x8000_0000", "0x8000_0001", "multiple of 4096"),
-        ("format_version = 2", "format_version = 3", "format_version must be 1 or 2"),
+        ("format_version = 3", "format_version = 4", "format_version must be 1, 2 or 3"),
         ("[ram]", "[ram", "line 8"),
         ("width = 1", "width = 32", "uart.width is in bytes"),
         ("width = 1", "width = 4", "multiples of uart.width"),

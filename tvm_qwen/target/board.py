@@ -22,8 +22,8 @@ from tvm_qwen.target.cores import InstructionCost, check_core
 from tvm_qwen.target.platforms import PLATFORMS, Boot, Isa, Platform
 
 # Version 2 gave the folder tiles/ its meaning, holds the board's own code to its features, and
-# added keys, all of them optional.
-FORMAT_VERSION = 2
+# added keys. Version 3 added more, and [[memory]]. Every added key is optional.
+FORMAT_VERSION = 3
 MAX_HARTS = 16
 PAGE_BYTES = 4096
 RAM = "RAM"
@@ -379,7 +379,7 @@ def load_board(target: str | os.PathLike[str], flag: str = "--target") -> Board:
     try:
         table = _read_toml(path)
         version = table.pop("format_version", None)
-        require(version in (1, FORMAT_VERSION), f"format_version must be 1 or {FORMAT_VERSION}")
+        require(version in (1, 2, FORMAT_VERSION), "format_version must be 1, 2 or 3")
         is_built_in = folder in built_in.values()
         folder = folder.resolve()
         spec, tiles = decode(BoardSpec, table), _tiles(folder / "tiles", version)
