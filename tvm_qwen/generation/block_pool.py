@@ -65,7 +65,7 @@ class BlockPool:
 
         allocation = Allocation([self._use(block) for block in shared], len(shared) * size)
         nearest = _idle_neighbours(children, at) if overwrite else []
-        matches = {block: _common_length(block.tokens, wanted) for block in nearest}
+        matches = {block: common_length(block.tokens, wanted) for block in nearest}
         if any(matches.values()):
             block = max(matches, key=matches.__getitem__)
             self._truncate(block, matches[block])
@@ -153,5 +153,5 @@ def _idle_neighbours(children: Sequence[CacheBlock], at: int) -> list[CacheBlock
     return [block for block in found if block]
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))

@@ -1,10 +1,11 @@
 """A conversation over an engine."""
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from tvm_qwen.generation.answer import Completion, Token
+from tvm_qwen.generation.block_pool import common_length
 from tvm_qwen.generation.chat_template import ChatTemplate, Message, render_prompt
 from tvm_qwen.generation.engine import DEFAULT_SAMPLING, Engine, in_order
 from tvm_qwen.generation.prompts import Prompt
@@ -75,10 +76,18 @@ class Chat:
                 f"with this message the conversation has {len(prompt):,} tokens, and the context "
                 f"holds {limit:,} with the answer; {remedy}, or use a larger --max-length"
             )
-        tokens = self._engine.stream(
-            [Prompt(prompt, "the conversation")], self._sampling, end_ids=self._end_ids
-        )
+        conversation = Prompt(prompt, "the conversation", self._settled(question, prompt))
+        tokens = self._engine.stream([conversation], self._sampling, end_ids=self._end_ids)
         return self._record(question, tokens)
+
+    def _settled(self, question: Message, prompt: list[int]) -> int | None:
+        """How much of the prompt the next turn's begins with, whatever the answer."""
+        if self._engine.model.state_slots:
+            answer, other = ({"role": role, "content": "."} for role in ("assistant", "user"))
+            with suppress(InputError):  # which is that turn's to report
+                # The last token that they share may merge with another answer's first.
+                return common_length(prompt, self._encode([question, answer, other])) - 1
+        return None
 
     def _encode(self, new: list[Message]) -> list[int]:
         for message in new:  # on its own, so that a bad character is counted from its start

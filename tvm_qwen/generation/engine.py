@@ -10,6 +10,7 @@ from tvm_qwen.generation.profiling_loop import ProfiledStep, ProfilingLoop, chec
 from tvm_qwen.generation.prompts import Prompt
 from tvm_qwen.generation.sampling import SamplerSettings, Sampling, note_not_applied
 from tvm_qwen.generation.scheduler import Plan, Scheduler
+from tvm_qwen.generation.slot_pool import SlotPool
 from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.generation.token_loop import TokenLoop
 from tvm_qwen.package.language_model import LanguageModel
@@ -59,12 +60,13 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         self._watcher = _Watcher(progress)
         self._cleanup = contextlib.ExitStack()
         self._loop: TokenLoop | None = None
-        self._pool = self._empty_pool()
+        self._empty_pools()
         self._streaming = False
         note_not_applied(self.model.not_applied, progress)
 
     def __exit__(self, *exception: object) -> None:
-        self._loop, self._pool = None, self._empty_pool()
+        self._loop = None
+        self._empty_pools()
         self._cleanup.close()
 
     def boot(self) -> TokenLoop:
@@ -94,10 +96,12 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         if sampling.stop and not self.tokenizer:
             raise InputError("--stop needs a tokenizer, and this checkpoint has no tokenizer.json")
         end_ids, max_length = {*self.model.defaults["end_ids"], *end_ids}, self.model.max_length
-        answers = [
-            Answer(index, self._encode(prompt), sampling, self.tokenizer, end_ids, max_length)
-            for index, prompt in enumerate(prompts)
-        ]
+        answers = []
+        for index, given in enumerate(prompts):
+            prompt = given if isinstance(given, Prompt) else Prompt(given)
+            ids = self._encode(prompt)
+            answers.append(Answer(index, ids, sampling, self.tokenizer, end_ids, max_length))
+            answers[-1].sequence.settled = prompt.settled
         lengths = (
             len(answer.sequence.tokens) + (sampling.max_new_tokens or max_length)
             for answer in answers
@@ -119,8 +123,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         """
         self._watcher.interrupted = True
 
-    def _encode(self, prompt: PromptLike) -> list[int]:
-        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+    def _encode(self, prompt: Prompt) -> list[int]:
         content, name = prompt.content, prompt.name
         if isinstance(content, str) and content:
             if not self.tokenizer:
@@ -138,8 +141,9 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             )
         return ids
 
-    def _empty_pool(self) -> BlockPool:
-        return BlockPool(self.model.cache_blocks, self.model.block_tokens)
+    def _empty_pools(self) -> None:
+        self._pool = BlockPool(self.model.cache_blocks, self.model.block_tokens)
+        self._slots = SlotPool(self.model.state_slots) if self.model.state_slots else None
 
     def _run(
         self, answers: list[Answer], settings: SamplerSettings
@@ -149,7 +153,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         loop = self.boot()
         by_sequence = {answer.sequence: answer for answer in answers}
         scheduler = Scheduler(
-            self._pool, by_sequence, loop.max_batch(settings), self.model.chunk_rows
+            self._pool, by_sequence, loop.max_batch(settings), self.model.chunk_rows, self._slots
         )
         self._streaming, self._watcher.interrupted, unsent = True, False, False
         try:
@@ -170,7 +174,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             self._watcher.end_reading()
             scheduler.abandon()
             if unsent:  # the pool counts rows as cached that the guest never saw
-                self._pool = self._empty_pool()
+                self._empty_pools()
             with contextlib.suppress(TvmQwenError):
                 loop.cancel()
 
@@ -186,7 +190,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
                     scheduler.append(answer.sequence, token)
                     reports.append(answer.report(seconds / len(tokens)))
                     if answer.finished:
-                        scheduler.finish(answer.sequence)
+                        scheduler.finish(answer.sequence, may_overrun=loop.steps_left > 0)
                         loop.cancel()  # only the host sees a stop text, or a stream's own end ids
             if reports:
                 self._watcher.end_reading()

@@ -61,7 +61,7 @@ class ProfilingLoop(TokenLoop):
         self._guest.request(
             Frame(FrameKind.PROFILE_STEP, request + _OPTIONS.pack(flags, trace_words))
         )
-        self._plan, self._busy = plan, True
+        self._plan, self._busy, self.steps_left = plan, True, 1
         self._timings: list[CallTiming] = []
 
     def receive(self, watcher: Progress) -> Draw | None:

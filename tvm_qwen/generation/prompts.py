@@ -24,6 +24,8 @@ class Prompt:
 
     content: str | Sequence[int]
     name: str = "the prompt"
+    settled: int | None = None
+    """How many of its tokens the next prompt will begin with. Recurrent state is kept there."""
 
 
 class _Line(msgspec.Struct):

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tvm_qwen.generation.block_pool import Allocation, BlockPool
+from tvm_qwen.generation.block_pool import Allocation, BlockPool, common_length
+from tvm_qwen.generation.slot_pool import Lease, SlotPool
+from tvm_qwen.package.language_model import SlotRoute
 
 
 @dataclass(eq=False)
@@ -13,9 +15,13 @@ class Sequence:
 
     tokens: list[int]
     limit: int
+    # As `Prompt.settled`.
+    settled: int | None = None
     # How much of the prompt was found in the cache, once it has been admitted.
     cached: int | None = None
     drawn: int = 0
+    # While it runs: how many of its tokens have been through the model, or are planned to.
+    computed: int = 0
 
 
 @dataclass
@@ -33,6 +39,8 @@ class Plan:
     steps: int = 1
     # Every row is a token that has just been drawn.
     is_decoding: bool = False
+    # For each of `running`, if the model has recurrent state.
+    routes: list[SlotRoute] = field(default_factory=list)
 
     @property
     def picked(self) -> list[Sequence]:
@@ -42,15 +50,23 @@ class Plan:
 class Scheduler:
     """First come, first served. When blocks run out, the youngest sequence waits again.
 
-    The pool must hold the longest sequence, so the oldest can always go on.
+    The pool must hold the longest sequence, so the oldest can always go on. `slots` is for a
+    model with recurrent state, whose prompts start at a snapshot. Their rows up to the end of the
+    cached prefix then only write what the blocks hold already.
     """
 
     def __init__(
-        self, pool: BlockPool, sequences: Iterable[Sequence], max_batch: int, chunk_rows: int
+        self,
+        pool: BlockPool,
+        sequences: Iterable[Sequence],
+        max_batch: int,
+        chunk_rows: int,
+        slots: SlotPool | None = None,
     ) -> None:
         self._pool, self._max_batch, self._chunk_rows = pool, max_batch, chunk_rows
         self._waiting = deque(sequences)
         self._running: dict[Sequence, Allocation] = {}  # oldest first
+        self._slots, self._leases = slots, dict[Sequence, Lease]()
 
     @property
     def has_work(self) -> bool:
@@ -81,16 +97,21 @@ class Scheduler:
         """Takes a drawn token. The guest has cached all those before it."""
         allocation = self._running[sequence]
         self._pool.fill(allocation, sequence.tokens[allocation.filled :])
+        sequence.computed = len(sequence.tokens)
         sequence.tokens.append(token)
         sequence.drawn += 1
 
-    def finish(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence, *, may_overrun: bool = False) -> None:
+        """With `may_overrun`, the guest may yet feed it tokens that nobody wants."""
         self._pool.release(self._running.pop(sequence))
+        if self._slots:
+            computed = sequence.tokens[: sequence.computed]
+            self._slots.release(self._leases.pop(sequence), computed, is_exact=not may_overrun)
 
     def abandon(self) -> None:
         """Gives back the blocks of all that still run."""
         for sequence in list(self._running):
-            self.finish(sequence)
+            self.finish(sequence, may_overrun=True)
 
     def _make_room(self, sequence: Sequence) -> None:
         while sequence in self._running:
@@ -112,22 +133,44 @@ class Scheduler:
             return None
         sequence = self._waiting.popleft()
         self._running[sequence] = allocation
+        sequence.computed = allocation.filled
+        if self._slots:
+            sequence.computed = self._slots.longest_prefix(sequence.tokens[: allocation.filled])
+            known = sequence.tokens[: sequence.computed]
+            self._leases[sequence] = self._slots.lease(known, self._cut(sequence))
         if sequence.cached is None:
-            sequence.cached = allocation.filled
+            sequence.cached = sequence.computed
         return sequence
+
+    def _cut(self, sequence: Sequence) -> int:
+        """How much of a prompt a later one is likely to begin with, and so is worth a snapshot."""
+        most, size = len(sequence.tokens) - 1, self._pool.block_tokens
+        if sequence.settled is not None:
+            return min(sequence.settled, most)
+        # It parts from an earlier prompt, or from the next, at a place where others may too.
+        shared = self._running[sequence].filled
+        if self._waiting:
+            shared = max(shared, common_length(sequence.tokens[:most], self._waiting[0].tokens))
+        whole_blocks = shared - shared % size
+        return whole_blocks if self._waiting or sequence.computed < whole_blocks else most
 
     def _add_rows(self, plan: Plan, sequence: Sequence) -> None:
         allocation = self._running[sequence]
-        start = allocation.filled
+        start = sequence.computed
         tokens = sequence.tokens[start : start + self._chunk_rows - len(plan.token_ids)]
-        self._pool.fill(allocation, tokens)
+        sequence.computed += len(tokens)
+        self._pool.fill(allocation, sequence.tokens[allocation.filled : sequence.computed])
         plan.token_ids += tokens
-        plan.positions += range(start, allocation.filled)
+        plan.positions += range(start, sequence.computed)
         plan.owners += [len(plan.running)] * len(tokens)
         plan.running.append(sequence)
         plan.block_table.append([block.index for block in allocation.blocks])
-        if allocation.filled == len(sequence.tokens):
+        if is_read := sequence.computed == len(sequence.tokens):
             plan.picks.append(len(plan.token_ids) - 1)
+        if self._slots:
+            plan.routes.append(self._leases[sequence].route)
+            if is_read:
+                self._slots.keep(self._leases[sequence], sequence.tokens)
 
     def _steps_left(self, sequence: Sequence) -> int:
         """Until it reaches its limit, or needs another block."""

@@ -34,6 +34,8 @@ class TokenLoop:
         self._monitor_words = (self._monitor.size - MONITOR.size) // 8
         self._end_ids = list(model.defaults["end_ids"])
         self._picks = 0
+        # How many more steps the guest may take in this request than it has reported.
+        self.steps_left = 0
         self._busy = self._cancelled = False
 
     def max_batch(self, settings: SamplerSettings, reserved_words: int = 0) -> int:
@@ -82,16 +84,18 @@ class TokenLoop:
             sequences=plan.owners,
             picks=plan.picks,
             blocks=enumerate(plan.block_table),
+            routes=enumerate(plan.routes),
         )
         if plan.picks:
             address = self._monitor.address + MONITOR.size + 8 * trace_words
             guest.link.write(address, memoryview(lists))
         leaving = self._leaving_count(settings)
+        self.steps_left = min(plan.steps, leaving + 1) if leaving else plan.steps
         return _REQUEST.pack(
             *(model.tensors[name].offset for name in _TENSORS),
             *map(guest.entry_index, _ENTRIES),
             *(model.vocab_size, len(plan.token_ids), self._picks, leaving, len(self._end_ids)),
-            min(plan.steps, leaving + 1) if leaving else plan.steps,
+            self.steps_left,
             *astuple(settings),
         )
 
@@ -99,6 +103,7 @@ class TokenLoop:
         ticks, *tokens = frame.unpack(struct.Struct(f"<Q{self._picks}I"))
         if max(tokens, default=0) >= self._model.vocab_size:
             raise ProtocolError(f"token {max(tokens)} is outside the vocabulary")
+        self.steps_left = self.steps_left - 1 if set(tokens).isdisjoint(self._end_ids) else 0
         return tokens, ticks / self._guest.package.board.timebase_hz
 
     def _lists(self, plan: Plan, settings: SamplerSettings, seeds: Sequence[int]) -> bytes:

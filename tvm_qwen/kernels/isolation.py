@@ -16,6 +16,7 @@ from tvm_qwen.compiler.graph.ops.indexing import Gather
 from tvm_qwen.compiler.graph.ops.packing import GatherPacked, Pack, PairSums
 from tvm_qwen.compiler.graph.ops.paged import BLOCK_TOKENS, CacheStore
 from tvm_qwen.compiler.graph.ops.recompute import Recompute, RecomputePacked
+from tvm_qwen.compiler.graph.ops.recurrence import Recurrence
 from tvm_qwen.compiler.graph.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.graph.ops.views import Broadcast, Permute, Reshape, Slice
 from tvm_qwen.compiler.graph.shapes import (
@@ -184,7 +185,7 @@ class _Shrinker:
         shapes = [_following(before, after, each, leading=not is_broadcast) for each in operands]
         first = operands[0]
         match operator:
-            case TirCall() if not same_shape(before, after):
+            case TirCall() | Recurrence() if not same_shape(before, after):
                 raise ValueError("its TensorIR has fixed extents")
             case Reshape():
                 return Reshape(after), [_regrouped(before, after, first)]

@@ -20,6 +20,7 @@ from tvm_qwen.compiler.graph.ops.matmul import MatMul
 from tvm_qwen.compiler.graph.ops.packing import LESS_PAIRS, GatherPacked, Pack, PairSums
 from tvm_qwen.compiler.graph.ops.paged import BLOCK_TOKENS, CacheStore
 from tvm_qwen.compiler.graph.ops.recompute import NO_WEIGHT, RecomputePacked, RestoreTiny
+from tvm_qwen.compiler.graph.ops.recurrence import Recurrence, RowSlots
 from tvm_qwen.compiler.graph.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.graph.shapes import TensorType
 from tvm_qwen.kernels.definition import KernelDefinition
@@ -111,6 +112,8 @@ class _Seeder:
                 return as_bfloat(self._normal(ty.shape))  # which every float format holds exactly
             case Attention(), 3 | 4 | 5:
                 return self._addressing(ty, operator.blocks)[index - 3]
+            case RowSlots() | Recurrence(), 1:
+                return np.zeros(ty.shape)  # one sequence, which stays in its slot
             case TiledMatMul(), 0 | 1:
                 return self._packed(operator.packing, ty, operator.depth, is_weight=index == 1)
             case GatherPacked(), 0:

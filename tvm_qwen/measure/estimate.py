@@ -24,6 +24,7 @@ from tvm_qwen.compiler.graph.ops.attention import CachedAttention
 from tvm_qwen.compiler.graph.ops.indexing import Gather
 from tvm_qwen.compiler.graph.ops.packing import GatherPacked
 from tvm_qwen.compiler.graph.ops.paged import BLOCK_TOKENS, CacheStore
+from tvm_qwen.compiler.graph.ops.recurrence import Recurrence
 from tvm_qwen.compiler.graph.ops.tiled import TiledMatMul
 from tvm_qwen.compiler.graph.shapes import at_rows
 from tvm_qwen.measure.kernel_cycles import SAMPLER, Costs
@@ -335,6 +336,8 @@ class _Reading:
                 shares[experts] = self._count(chosen) / shape_of(experts)[0]
             case Node(CacheStore(), [cache, *_]):
                 shares[cache] = 0
+            case Node(Recurrence(), [state, *_]):
+                shares[state] = 1 / shape_of(state)[0]
             case Node(CachedAttention() as attention, [_, keys, *_]):
                 window = attention.window or self._positions.stop
                 seen = [min(position + 1, window) for position in self._positions]

@@ -111,6 +111,19 @@ class Builder(Protocol):
     def attend(self, q: Value, k: Value, v: Value, scale: float, window: int | None) -> Value:
         """Keeps the keys and values in a paged cache of this layer's own, and attends to it."""
 
+    def recur(
+        self,
+        operator: str,
+        shape: tuple[int, ...],
+        *operands: Value,
+        dtype: str = "float32",
+        **settings: Any,
+    ) -> Value:
+        """Calls a `Recurrence` on a state of this layer's own, of `shape` for each sequence.
+
+        The state is zeros at position 0.
+        """
+
 
 class WeightSource(Protocol):
     @property
@@ -147,6 +160,9 @@ class NumpyModel:
         self.positions, self.sequences = positions, sequences
         # [query, key]: how far back the key lies, and -1 in another sequence
         self.ages = np.where(sequences[:, None] == sequences, positions[:, None] - positions, -1)
+        # Each sequence's rows, by their positions.
+        order = np.argsort(positions)
+        self.texts = [order[sequences[order] == each] for each in np.unique(sequences)]
         self.cos_sin = cache(lambda rope: [each[positions, None] for each in rope.tables(length)])
         x = (self._head if config.tied else self.matrix(EMBEDDING)).vectors[np.asarray(ids)]
         return self.run(self.output("model.embed_tokens", x.astype(np.float64)), *config.layers)

@@ -3,13 +3,20 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from msgspec import Meta
 
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
-from tvm_qwen.package.signature import EMBEDDING, LOGITS, NEXT_TOTALS, TOTALS, is_embedding_model
+from tvm_qwen.package.signature import (
+    EMBEDDING,
+    LOGITS,
+    NEXT_TOTALS,
+    SLOT_TABLE,
+    TOTALS,
+    is_embedding_model,
+)
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.schema import decode
 
@@ -20,6 +27,19 @@ CANNOT_GENERATE = (
     "this is an embedding model: it gives one vector for a text, and cannot generate or chat; "
     "compile it and use `tvm-qwen run`"
 )
+
+
+class SlotRoute(NamedTuple):
+    """A row of the slot table: where a sequence's recurrent state lies after each position.
+
+    That is in `resumed` before position `start`, then in `kept` before `cut`, and then in `own`.
+    """
+
+    own: int
+    kept: int = 0
+    cut: int = 0
+    resumed: int = 0
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,8 @@ class LanguageModel:
     not_applied: tuple[str, ...] = ()
     penalty_window: Annotated[int, Meta(ge=0)] = 0
     """How many of the latest tokens a repetition penalty covers. 0 is all of them."""
+    state_slots: Annotated[int, Meta(ge=0)] = 0
+    """How many copies of its recurrent state it has room for. 0 if it has no such state."""
 
     @classmethod
     def for_generating(cls, package: Package) -> Self:
@@ -63,6 +85,7 @@ class LanguageModel:
             tensors = {each.name: each for each in (*head.inputs, *head.outputs, *body.inputs)}
             pools = is_embedding_model(package.extras)
             names = (*_TENSORS, *((EMBEDDING, TOTALS, NEXT_TOTALS) if pools else (LOGITS,)))
+            names += (SLOT_TABLE,) if "state_slots" in facts else ()
             derived = {
                 "chunk_rows": body.max_rows,
                 "tensors": {name: tensors[name] for name in names},

@@ -10,6 +10,8 @@ from tvm_qwen.system.text import shape_text
 TOKEN_IDS, LOGITS, EMBEDDING = "input_ids", "logits", "embedding"
 # What an embedding model has pooled of the earlier chunks, and with this one.
 TOTALS, NEXT_TOTALS = "totals", "next_totals"
+# Only a model with recurrent state has it.
+SLOT_TABLE = "slot_table"
 
 
 @dataclass(frozen=True)

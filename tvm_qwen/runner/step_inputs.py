@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvm_qwen.package.language_model import LanguageModel
+from tvm_qwen.package.language_model import LanguageModel, SlotRoute
+from tvm_qwen.package.signature import SLOT_TABLE
 from tvm_qwen.runner.guest import Guest
 
 
@@ -18,8 +19,12 @@ def write_step(
     sequences: ArrayLike,
     picks: ArrayLike,
     blocks: Iterable[tuple[int, Sequence[int]]],
+    routes: Iterable[tuple[int, SlotRoute]] = (),
 ) -> None:
-    """`blocks` pairs each number in `sequences` with that sequence's blocks of the cache."""
+    """`blocks` pairs each number in `sequences` with that sequence's blocks of the cache.
+
+    Its recurrent state lies in the slot of that number, unless `routes` pairs it with others.
+    """
     table = np.zeros(model.tensors["block_table"].shape, np.int32)
     for sequence, own in blocks:
         table[sequence, : len(own)] = own
@@ -30,6 +35,9 @@ def write_step(
         "picks": picks,
         "block_table": table,
     }
+    if model.state_slots:
+        given = dict(routes)
+        inputs[SLOT_TABLE] = [given.get(each, SlotRoute(each)) for each in range(model.max_batch)]
     for name, values in inputs.items():
         if np.size(values):  # a step within a long prompt picks no row
             guest.write(model.tensors[name], values)

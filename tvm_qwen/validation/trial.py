@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_qwen.package.language_model import LanguageModel
+from tvm_qwen.package.language_model import LanguageModel, SlotRoute
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.signature import (
     EMBEDDING,
@@ -73,6 +73,8 @@ class _Sequence:
     slot: int
     blocks: Sequence[int]
     length: int = 0
+    # Before this position, any recurrent state of it lies in the spare slot.
+    cut: int = 0
 
 
 class _Step(NamedTuple):
@@ -87,7 +89,7 @@ class TokenTrial(Trial):
     """The given tokens as `run` takes them, then a sequence of our own, and then a batch.
 
     Ours reuse the cache's blocks in another order and pick their rows backwards, so that a stale
-    block or an ignored table gives wrong numbers.
+    block or an ignored table gives wrong numbers. One leaves a snapshot of any recurrent state.
     """
 
     _output = LOGITS
@@ -126,6 +128,9 @@ class TokenTrial(Trial):
                 sequences=[sequence.slot for sequence in sequences],
                 picks=(),
                 blocks=[(sequence.slot, sequence.blocks) for sequence in sequences],
+                routes=[
+                    (s.slot, SlotRoute(s.slot, self._model.max_batch, s.cut)) for s in sequences
+                ],
             )
             self.rows = np.arange(rows.start, rows.stop)
             guest.call(entry, len(sequences))
@@ -147,6 +152,7 @@ class TokenTrial(Trial):
         prompt = max(1, min(whole_rows + _RAGGED_ROWS, model.max_length - _DECODED_TOKENS))
         blocks = range(self._blocks_for(min(prompt + _DECODED_TOKENS, model.max_length)))[::-1]
         sequence = self._begin(model.max_batch - 1, blocks)
+        sequence.cut = prompt - 1
         for count in self._chunks(prompt):
             self._add(f"{self._output} of a prefill", "prefill", [sequence] * count)
         for _ in range(_DECODED_TOKENS):

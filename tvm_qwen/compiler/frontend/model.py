@@ -105,6 +105,8 @@ def _language_model(
             )
         extras[EMBEDDING] = {"width": embedding.width, "pooling": list(embedding.poolings)}
     entries = decoder_entries(checkpoint, capacity)
+    if entries[0].state:
+        facts["state_slots"] = capacity.state_slots
     resized = partial(_language_model, checkpoint, files)
     return Model(entries, extras, files, resized, checkpoint)
 

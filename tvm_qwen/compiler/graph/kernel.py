@@ -158,10 +158,15 @@ def variable(name: str, first: Expr) -> Operand:
     return scalar
 
 
+@contextmanager
+def elements(shape: Shape) -> Iterator[Index]:
+    """Loops over every index, with the last axis in lanes."""
+    with ExitStack() as frames:
+        outer = [frames.enter_context(loop("i", d)) for d in shape[:-1]]
+        yield [*outer, frames.enter_context(lanes("i", shape[-1]))]
+
+
 def clear(target: Operand, leading: Index = ()) -> None:
     """Zeroes all of `target` that lies under the indices `leading`."""
-    *outer, last = target.shape[len(leading) :]
-    with ExitStack() as frames:
-        rest = [frames.enter_context(loop("i", d)) for d in outer]
-        with lanes("i", last) as i:
-            store(target, [*leading, *rest, i], literal(0, target.dtype))
+    with elements(target.shape[len(leading) :]) as index:
+        store(target, [*leading, *index], literal(0, target.dtype))

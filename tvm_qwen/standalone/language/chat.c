@@ -129,8 +129,16 @@ static size_t encode_history(struct tq_chat *chat) {
   return length;
 }
 
+/* How many ids every later turn begins with. The history's last may merge with what follows. */
+static uint32_t count_settled(struct tq_chat *chat) {
+  size_t length = TQ_IS_RECURRENT ? encode_history(chat) : 0;
+  return length ? (uint32_t)length - 1 : 0;
+}
+
 static enum tq_finish generate(struct tq_chat *chat, struct tq_generator *generator,
                                const struct tq_answering *how) {
+  uint32_t settled = count_settled(chat);
+  append(chat, PIECE(CHAT_PROMPT));
   __builtin_memset(&chat->answer, 0, sizeof chat->answer);
   chat->answer.how = how;
   const struct tq_generation generation = {
@@ -139,6 +147,7 @@ static enum tq_finish generate(struct tq_chat *chat, struct tq_generator *genera
       .max_new_tokens = how->max_new_tokens,
       .end_ids = end_ids,
       .end_id_count = sizeof end_ids / sizeof *end_ids - 1,
+      .settled = settled,
       .on_token = take_token,
       .after_call = how->after_call,
       .user = &chat->answer,
@@ -153,7 +162,6 @@ enum tq_finish tq_chat_answer(struct tq_chat *chat, struct tq_generator *generat
   if (tq_chat_is_new(chat)) append_opening(chat, how->system);
   append_message(chat, message, CHAT_TRIMS_MESSAGES);
   size_t asked = chat->size;
-  append(chat, PIECE(CHAT_PROMPT));
   enum tq_finish finish = generate(chat, generator, how);
   bool has_failed = finish == TQ_FINISH_REFUSED || finish == TQ_FINISH_FAULT;
   chat->size = has_failed ? before : asked;

@@ -39,12 +39,29 @@ static uint32_t *tensor(const struct tq_generator *self, uint64_t offset) {
   return (uint32_t *)(self->loop.io + offset);
 }
 
+enum { OWN_SLOT, KEPT_SLOT };
+
+/* Recurrent state cannot be rewound, so of the `shared` tokens only those count after which one of
+ * the two slots stands. Returns how many they are, and plans a snapshot for the next prompt. */
+static uint32_t resume(struct tq_generator *self, uint32_t shared, uint32_t length) {
+  if (self->kept > shared) self->kept = 0;
+  struct tq_slot_route route = {OWN_SLOT, KEPT_SLOT, 0, KEPT_SLOT, self->kept};
+  if (shared == self->cached) route.resumed = OWN_SLOT, route.start = shared;
+  /* Where it parts from the last prompt, the next may too. */
+  uint32_t cut = shared - route.start >= TQ_BLOCK_TOKENS ? shared : length - 1;
+  if (self->how->settled && self->how->settled < length) cut = self->how->settled;
+  if (cut > route.start) self->kept = route.cut = cut;
+  __builtin_memcpy(tensor(self, TQ_SLOT_TABLE), &route, sizeof route);
+  return route.start;
+}
+
 /* The last token is always computed, for its logits. */
 static void adopt(struct tq_generator *self, const uint32_t *prompt, uint32_t length) {
   uint32_t shared = 0;
   while (shared < self->cached && shared + 1 < length && self->ids[shared] == prompt[shared]) {
     shared++;
   }
+  if (TQ_IS_RECURRENT) shared = resume(self, shared, length);
   self->cached = self->reused = shared;
   self->length = self->prompt_length = length;
   for (uint32_t i = 0; i < length; i++) self->ids[i] = prompt[i];
@@ -67,10 +84,10 @@ static uint32_t write_rows(struct tq_generator *self) {
 enum tq_finish tq_generator_run(struct tq_generator *self, const uint32_t *prompt, uint32_t length,
                                 const struct tq_generation *how) {
   if (!is_sound(prompt, length)) return TQ_FINISH_REFUSED;
+  self->how = how;
   adopt(self, prompt, length);
   uint64_t room = TQ_MAX_LENGTH - length;
   bool is_limited = how->max_new_tokens && how->max_new_tokens <= room;
-  self->how = how;
   self->finish = is_limited ? TQ_FINISH_LENGTH : TQ_FINISH_CONTEXT;
 
   uint32_t token;

@@ -1,4 +1,4 @@
-/* Generates from one prompt at a time, and keeps the KV cache between prompts. */
+/* Generates from one prompt at a time, and keeps the cache between prompts. */
 #ifndef TQ_GENERATOR_H
 #define TQ_GENERATOR_H
 
@@ -20,6 +20,8 @@ struct tq_generation {
   uint64_t max_new_tokens; /* 0 is no limit */
   const uint64_t *end_ids;
   uint32_t end_id_count;
+  /* Unless 0, how many of its tokens the next prompt will begin with. */
+  uint32_t settled;
 
   /* Unless null, hears of each token, an end id too, and returns whether to go on. */
   bool (*on_token)(uint32_t id, void *user);
@@ -35,12 +37,19 @@ struct tq_token_loop {
   uint8_t *io; /* that context's arena */
 };
 
+/* Where a sequence's recurrent state lies after each position: in the slot `resumed` before
+ * `start`, then in `kept` before `cut`, and then in `own`. */
+struct tq_slot_route {
+  uint32_t own, kept, cut, resumed, start;
+};
+
 /* Start it at zero, but for its `loop`. */
 struct tq_generator {
   struct tq_token_loop loop;
   uint32_t ids[TQ_MAX_LENGTH]; /* the last prompt and its answer */
   uint32_t length, prompt_length;
   uint32_t cached; /* how many of the ids have their keys and values in the cache */
+  uint32_t kept;   /* after how many of them the snapshot of any recurrent state stands */
   uint32_t reused; /* how many of the prompt's were there already */
   uint64_t seen[TQ_SEEN_WORDS(TQ_VOCAB_SIZE)];
   const struct tq_generation *how;

@@ -15,11 +15,13 @@ from tvm_qwen.compiler.graph.graph import Graph, shape_of
 from tvm_qwen.compiler.graph.operator import Operator, is_ours
 from tvm_qwen.compiler.graph.ops.attention import Attention
 from tvm_qwen.compiler.graph.ops.paged import BLOCK_TOKENS
+from tvm_qwen.compiler.graph.ops.recurrence import RowSlots
 from tvm_qwen.compiler.graph.shapes import ROWS
 from tvm_qwen.models.decoder import EMBEDDING, HEAD, Layer
 from tvm_qwen.models.embedding import EmbeddingConfig, Pooling
 from tvm_qwen.models.rope import Rope
 from tvm_qwen.package import signature
+from tvm_qwen.package.language_model import SlotRoute
 from tvm_qwen.system.registry import import_all
 
 # Generating needs the logits of one row a sequence. Other rows get this much room at a time.
@@ -41,6 +43,11 @@ class Capacity:
     max_batch: int
     chunk_rows: int
     cache_blocks: int
+
+    @property
+    def state_slots(self) -> int:
+        """One for each sequence of a full batch, and one for a snapshot."""
+        return self.max_batch + 1
 
 
 def blocks_for(tokens: int) -> int:
@@ -152,6 +159,25 @@ class _Builder:
         return self.graph.apply(
             attention, q, k, v, self.positions, self.sequences, self.block_table
         )
+
+    def recur(
+        self,
+        operator: str,
+        shape: tuple[int, ...],
+        *operands: Var,
+        dtype: str = "float32",
+        **settings: Any,
+    ) -> Var:
+        name = f"{self.graph.origin.module}.state"
+        state = self.graph.state(name, (self.capacity.state_slots, *shape), dtype)
+        return self.apply(operator, state, self._slots, *operands, **settings)
+
+    @cached_property
+    def _slots(self) -> Var:
+        shape = self.capacity.max_batch, len(SlotRoute._fields)
+        table = self.graph.input(signature.SLOT_TABLE, shape, "int32")
+        with self.within("model"):
+            return self.graph.apply(RowSlots(), self.positions, self.sequences, table)
 
 
 class _PoolingBuilder(_Builder):

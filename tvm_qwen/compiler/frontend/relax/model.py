@@ -25,6 +25,8 @@ from tvm_qwen.system.arrays import Array
 MAIN, FORWARD = "main", "forward"
 # The attributes of an entry. The first two are TVM's own.
 NUM_INPUT, UPPER_BOUNDS, OUTPUT_NAMES = "num_input", "tir_var_upper_bound", "output_names"
+# The parameters that outlive a call, and that it changes in place.
+STATE_NAMES = "state_names"
 
 
 def _digest(array: Array) -> bytes:

@@ -16,6 +16,7 @@ from tvm_qwen.compiler.frontend.relax.model import (
     MAIN,
     NUM_INPUT,
     OUTPUT_NAMES,
+    STATE_NAMES,
     UPPER_BOUNDS,
     Provenance,
     RelaxModel,
@@ -89,6 +90,7 @@ def _read_entry(
     count = int(attributes.get(NUM_INPUT, len(function.params)))
     handed = dict(zip(function.params[count:], attributes.get("params", ()), strict=False))
     arguments, inputs, known = [], set(), _port_names(model)
+    state = set(map(str, attributes.get(STATE_NAMES, ())))
     for parameter in function.params:
         port = known.get(str(parameter.name), str(parameter.name))
         with reader.at(Origin(port)):
@@ -105,7 +107,7 @@ def _read_entry(
                 raise ValueError("two parameters have this name")
             else:
                 inputs.add(port)
-                arguments.append(graph.input(port, *ty))
+                arguments.append((graph.state if port in state else graph.input)(port, *ty))
 
     results = list(_flattened(reader.apply(function, arguments)))
     names = list(map(str, attributes.get(OUTPUT_NAMES, ())))

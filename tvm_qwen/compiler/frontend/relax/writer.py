@@ -13,6 +13,7 @@ from tvm_qwen.compiler.frontend.relax.model import (
     MAIN,
     NUM_INPUT,
     OUTPUT_NAMES,
+    STATE_NAMES,
     UPPER_BOUNDS,
     Provenance,
     RelaxModel,
@@ -43,7 +44,8 @@ _ACTIVATIONS = {
 
 def write_module(entries: Sequence[Function]) -> RelaxModel:
     model, builder = RelaxModel(None), relax.BlockBuilder()
-    taken = {name for entry in entries for name in entry.inputs}
+    model.input_names = tuple(name for e in entries for name in (*e.inputs, *e.state))
+    taken = set(model.input_names)
     weight_names: dict[str, str] = {}
     sources: dict[tuple[str, str], Provenance] = {}
 
@@ -62,7 +64,6 @@ def write_module(entries: Sequence[Function]) -> RelaxModel:
         builder.add_func(writer.function().with_attr("global_symbol", name), name)
         sources |= {(name, var): source for var, source in writer.sources.items()}
     model.module, model.sources = builder.get(), sources
-    model.input_names = tuple(name for entry in entries for name in entry.inputs)
     return model
 
 
@@ -71,12 +72,13 @@ class _Writer:
         self, builder: relax.BlockBuilder, entry: Function, weight_names: dict[str, str]
     ) -> None:
         self._builder, self._entry, self._weight_names = builder, entry, weight_names
-        self._parameters = {name: relax.Var(name, var.ty) for name, var in entry.inputs.items()}
+        ports = {**entry.inputs, **entry.state}
+        self._parameters = {name: relax.Var(name, var.ty) for name, var in ports.items()}
         self._values: dict[Var, relax.Expr] = {
-            var: self._parameters[name] for name, var in entry.inputs.items()
+            var: self._parameters[name] for name, var in ports.items()
         }
         self._bindings: list[relax.VarBinding] = []
-        self._taken = {*entry.inputs, *weight_names.values()}
+        self._taken = {*ports, *weight_names.values()}
         self.sources: dict[str, Provenance] = {}
 
     def function(self) -> relax.Function:
@@ -92,7 +94,10 @@ class _Writer:
         result = self._builder.normalize(relax.Tuple(results) if results[1:] else results[0])
         output = relax.Var(_unique("output", self._taken), result.ty)
         block = relax.DataflowBlock([*self._bindings, relax.VarBinding(output, result)])
-        attributes = {NUM_INPUT: len(entry.inputs), OUTPUT_NAMES: list(entry.outputs)}
+        count = len(entry.inputs) + len(entry.state)
+        attributes = {NUM_INPUT: count, OUTPUT_NAMES: list(entry.outputs)}
+        if entry.state:
+            attributes[STATE_NAMES] = list(entry.state)
         if any(not isinstance(d, int) for v in entry.inputs.values() for d in shape_of(v)):
             attributes[UPPER_BOUNDS] = {ROWS.name: entry.max_rows}
         body = self._builder.normalize(relax.SeqExpr([block], output))
