@@ -175,3 +175,12 @@ def test_a_chat_starts_with_one_bos(source, tmp_path):
 def test_a_template_may_be_the_name_of_a_format(name, expected, tmp_path):
     turns = [("system", "s"), ("user", "u"), ("assistant", " a "), ("user", "v")]
     assert prompt_of(tmp_path, name, turns) == expected
+
+
+@pytest.mark.parametrize(("name", "kept"), [("Phi-3.5 Mini", ""), ("Qwen3", " \n")])
+def test_phi3s_added_tokens_swallow_the_space_after_them(name, kept, tmp_path):
+    path = save_as_gguf("qwen3", tmp_path / "m.gguf", {"general.name": name})
+    tokenizer = tokenizer_in(open_checkpoint(path).text_files())
+    ids = tokenizer.encode("<|im_start|> \na<|endoftext|> b", "text")
+    pieces = ["<|im_start|>", f"{kept}a", "<|endoftext|>", " b"]
+    assert ids == [id_ for piece in pieces for id_ in tokenizer.encode(piece, "text")]

@@ -25,6 +25,8 @@ _NAMED = {
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _SPACE = "▁"
+# Phi-3's other added tokens swallow the white space after them. Only the model's name tells.
+_PHI3_NAMES, _PHI3_PLAIN = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
 # The converter keeps one end id of a checkpoint's several, so llama.cpp knows the others by name.
 _END_KEYS = (
     "eos_token_ids", "eot_token_id", "eom_token_id",
@@ -166,9 +168,11 @@ class Vocabulary:
         return ids
 
     def _added_tokens(self, ends: list[str]) -> list[Definition]:
-        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        is_phi3 = any(n in str(self.metadata.get("general.name")).lower() for n in _PHI3_NAMES)
         return [
             {"id": id_, "content": token, **plain, "special": special}
+            | {"rstrip": is_phi3 and token not in _PHI3_PLAIN}
             for id_, (token, kind) in enumerate(zip(self.tokens, self.kinds, strict=True))
             if token
             and ((special := kind in _SPECIAL or token in ends) or kind == TokenType.USER_DEFINED)
