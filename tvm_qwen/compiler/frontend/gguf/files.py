@@ -26,6 +26,7 @@ from tvm_qwen.compiler.frontend.checkpoint.tensors import (
     add_once,
     finite,
 )
+from tvm_qwen.compiler.frontend.gguf.blocks import BLOCK_TYPES, BlockType
 from tvm_qwen.compiler.frontend.gguf.parts import MAGIC, parts_of
 from tvm_qwen.compiler.graph.weight import Quantized, Weight
 from tvm_qwen.models.fields import Fields, check_readable
@@ -33,8 +34,6 @@ from tvm_qwen.models.gguf_change import GgufChange
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError, reading
 
-# The types whose integers and scales a mode can keep.
-_BLOCK, _BITS = 32, {"Q4_0": 4, "Q8_0": 8}
 _LENGTH = struct.Struct("<Q")
 _ARRAY_HEADER = struct.Struct("<IQ")
 
@@ -97,23 +96,24 @@ class GgufTensor(StoredTensor):
         return stored.reshape(rows, -1)
 
     def weight(self, key: str, load: Callable[[], Array]) -> Weight:
-        bits = _BITS.get(self.dtype) if len(self.shape) > 1 else None
-        given = Quantized(bits, _BLOCK, self._levels, self._scales) if bits else None
+        kind = BLOCK_TYPES.get(self.dtype) if len(self.shape) > 1 else None
+        given = self._quantized(kind) if kind else None
         is_bfloat = self.dtype == "BF16"
         return Weight(key, self.shape, "float32", load, quantized=given, is_bfloat=is_bfloat)
 
-    def _blocks(self) -> Array:
-        block = np.dtype([("scale", "<f2"), ("codes", "u1", _BLOCK * _BITS[self.dtype] // 8)])
-        return self.stored_rows().view(block).reshape(*self.shape[:-1], -1)
+    def _quantized(self, kind: BlockType) -> Quantized:
+        def read(part: Callable[[Array], Array]) -> Array:
+            blocks = self.stored_rows().view(kind.fields).ravel()
+            with np.errstate(invalid="ignore"):
+                return part(blocks).reshape(*self.shape[:-1], -1)
 
-    def _scales(self) -> Array:
-        return finite(self._blocks()["scale"], self)
-
-    def _levels(self) -> Array:
-        codes = self._blocks()["codes"]
-        if self.dtype == "Q4_0":  # the low nibbles hold a block's first half, and 8 stands for zero
-            codes = np.concatenate([codes & 15, codes >> 4], axis=-1) - 8
-        return codes.view(np.int8).reshape(self.shape)
+        return Quantized(
+            kind.bits,
+            kind.group,
+            lambda: read(kind.levels),
+            lambda: finite(read(kind.scales), self),
+            offsets=(lambda: finite(read(kind.offsets), self)) if kind.minima else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,8 @@ class GgufFiles:
         return cls(parts[0][0], tensors)
 
     def default_numerics(self) -> str | None:
-        """By the type of most of the layers' weights. Rounding another type to 4 bits would add as
-        much error again as it has, so that gets 8."""
+        """By the type of most of the layers' weights. Other types than Q4_0 come mixed with wider
+        ones, or are dequantised. `int8` keeps the wider ones, and adds little error to the rest."""
         sizes: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
             if name.startswith("blk."):
