@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 import llama_build
+from gguf_blocks import in_blocks, repacked
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.workspace import side_by_side
 from tvm_qwen.measure.c_package import c_package
@@ -22,8 +23,6 @@ from tvm_qwen.system.arrays import Array
 
 # Its repacked kernels are written for this length alone.
 VLEN = 256
-# A block is a 16-bit scale, and then the levels of 32 elements.
-_BLOCK, _SCALE_BYTES = 32, 2
 # An earlier QEMU has no switch for Zvfh, and gives 16-bit floats to every vector unit.
 _ZVFH_SINCE = (8, 1)
 # Of the largest result. All that differs from float64 is the rounding of 32 sums.
@@ -40,6 +39,10 @@ class Kernel(NamedTuple):
     rows: int = 1
 
     @property
+    def activations(self) -> str:
+        return "Q8_K" if self.weights.endswith("_K") else "Q8_0"
+
+    @property
     def name(self) -> str:
         if self.columns == 1:
             return "dot product"
@@ -47,17 +50,21 @@ class Kernel(NamedTuple):
 
     @property
     def function(self) -> str:
+        weights, activations = (
+            each.lower().replace("_k", "_K") for each in (self.weights, self.activations)
+        )
         if self.columns == 1:
-            return f"ggml_vec_dot_{self.weights.lower()}_q8_0"
+            return f"ggml_vec_dot_{weights}_{activations}"
         kind, size = self.name.lower().split()
-        return f"ggml_{kind}_{self.weights.lower()}_{size}_q8_0"
+        return f"ggml_{kind}_{weights}_{size}_{activations}"
 
 
-# All that it has in plain RVV for Q4_0 and Q8_0.
+_TYPES = "Q4_0", "Q8_0", "Q4_K"
+# All that it has in plain RVV for those.
 KERNELS = (
-    *(Kernel(weights) for weights in ("Q4_0", "Q8_0")),
+    *map(Kernel, _TYPES),
     *(Kernel("Q4_0", 8, 8, rows) for rows in (1, 4)),
-    *(Kernel(weights, 16, 1, rows) for weights in ("Q4_0", "Q8_0") for rows in (1, 4)),
+    *(Kernel(weights, 16, 1, rows) for weights in _TYPES for rows in (1, 4)),
 )
 # This one has a published speed on a real board.
 IQ4_NL_DOT = Kernel("IQ4_NL")
@@ -70,7 +77,8 @@ def macs_per_cycle(
 
     A kernel repeats the same loop for each of its next rows, so more would not change its rate.
     """
-    kernels = (*KERNELS, IQ4_NL_DOT)
+    depth = weight.shape[1]
+    kernels = [each for each in (*KERNELS, IQ4_NL_DOT) if depth % _block_size(each.weights)[0] == 0]
     listings = llama_build.vector_assembly(models, core if is_tuned else None)
     entries = [_entry(each, *weight.shape) for each in kernels]
     package = linked(output, listings, "".join(map(_declaration, kernels)), entries, core)
@@ -125,7 +133,8 @@ def _declaration(kernel: Kernel) -> str:
 
 
 def _entry(kernel: Kernel, columns: int, depth: int) -> tuple[Entry, str]:
-    x_row, w_row = (depth // _BLOCK * _block_bytes(kind) for kind in ("Q8_0", kernel.weights))
+    sizes = map(_block_size, (kernel.activations, kernel.weights))
+    x_row, w_row = (depth // elements * size for elements, size in sizes)
     shape = kernel.rows, columns, depth
     entry, (x, w, y) = product_entry(kernel.function, kernel.rows * x_row, columns * w_row, shape)
     if kernel.columns == 1:
@@ -138,30 +147,17 @@ def _entry(kernel: Kernel, columns: int, depth: int) -> tuple[Entry, str]:
 
 
 def _rate(guest: Guest, kernel: Kernel, x: Array, weight: Array) -> float:
-    (x_blocks, x), (w_blocks, weight) = _blocks(x, "Q8_0"), _blocks(weight, kernel.weights)
-    if kernel.columns > 1 and kernel.weights == "Q4_0":  # repacked levels are two's complement
-        w_blocks[..., _SCALE_BYTES:] ^= 0x88
-    sides = (x_blocks, kernel.rows), (w_blocks, kernel.columns)
-    operands = [_repacked(blocks, together, kernel.run) for blocks, together in sides]
-    return checked_rate(guest, kernel.function, operands, x @ weight.T)
+    operands, values = [], []
+    sides = (x, kernel.activations, kernel.rows), (weight, kernel.weights, kernel.columns)
+    for matrix, kind, together in sides:
+        rows, rounded = in_blocks(matrix, kind)
+        blocks = rows.reshape(len(matrix), -1, _block_size(kind)[1])
+        operands.append(repacked(blocks, kind, together, kernel.run))
+        values.append(rounded.astype(np.float64))
+    return checked_rate(guest, kernel.function, operands, values[0] @ values[1].T)
 
 
-def _blocks(matrix: Array, kind: str) -> tuple[Array, Array]:
-    """The bytes [rows, blocks, bytes of one], and the values that `gguf` reads in them."""
-    # It cannot write IQ4_NL, whose blocks are those of Q4_0 with other values for the levels.
-    blocks = quantize(matrix, GGMLQuantizationType["Q4_0" if kind == "IQ4_NL" else kind])
-    values = dequantize(blocks, GGMLQuantizationType[kind]).astype(np.float64)
-    return blocks.reshape(len(matrix), -1, _block_bytes(kind)), values
-
-
-def _block_bytes(kind: str) -> int:
-    return int(GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1])
-
-
-def _repacked(blocks: Array, together: int, run: int) -> Array:
-    """Makes one block of several rows' blocks: their scales, and then their levels in turns."""
-    groups = blocks.reshape(-1, together, *blocks.shape[1:]).swapaxes(1, 2)
-    outer = groups.shape[:2]
-    levels = groups[..., _SCALE_BYTES:].reshape(*outer, together, -1, run).swapaxes(2, 3)
-    parts = groups[..., :_SCALE_BYTES], levels
-    return np.concatenate([part.reshape(*outer, -1) for part in parts], axis=-1).ravel()
+def _block_size(kind: str) -> tuple[int, int]:
+    """In elements, and in bytes."""
+    elements, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return elements, size

@@ -1,12 +1,14 @@
 """One MatMul of ours, compiled as a model's would be, and its cycles."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize, quantize
 
+from gguf_blocks import in_blocks
+from tvm_qwen.compiler.frontend.gguf.blocks import BLOCK_TYPES
 from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.graph.function import Function, Origin
 from tvm_qwen.compiler.graph.graph import Graph
@@ -18,8 +20,6 @@ from tvm_qwen.runner.guest import Guest
 from tvm_qwen.runner.objectives import CYCLES
 from tvm_qwen.system.arrays import Array
 
-_BLOCK = 32
-_BITS = {"Q4_0": 4, "Q8_0": 8}
 # Of the result's norm. These catch a wrong kernel; the tests hold each format to the bit.
 _TOLERANCE, _TOLERANCE_OF_ROUNDING_TO_4_BITS = 0.02, 0.12
 
@@ -50,13 +50,12 @@ def macs_per_cycle(
 def _weight(values: Array, kept: str | None) -> Weight:
     if not kept:
         return Weight("floats", values.shape, "float32", lambda: values)
-    kind = GGMLQuantizationType[kept]
-    blocks = quantize(values, kind)
-    rounded = dequantize(blocks, kind)
-    count = values.size // _BLOCK
-    scales = blocks.reshape(count, -1)[:, :2].view("<f2").astype(np.float32)
-    levels = np.rint(rounded.reshape(count, -1) / scales).astype(np.int8).reshape(values.shape)
-    given = Quantized(_BITS[kept], _BLOCK, lambda: levels, lambda: scales.reshape(len(values), -1))
+    kind, (rows, rounded) = BLOCK_TYPES[kept], in_blocks(values, kept)
+    levels, scales, offsets = (
+        partial(lambda part: part(rows.view(kind.fields).ravel()).reshape(len(rows), -1), each)
+        for each in (kind.levels, kind.scales, kind.offsets)
+    )
+    given = Quantized(kind.bits, kind.group, levels, scales, None, offsets if kind.minima else None)
     return Weight(kept, values.shape, "float32", lambda: rounded, quantized=given)
 
 

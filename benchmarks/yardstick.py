@@ -1,5 +1,6 @@
 """Our MatMuls beside llama.cpp's on modelled cores, and the model beside real ones."""
 
+import itertools
 import multiprocessing
 import subprocess
 import tempfile
@@ -37,6 +38,8 @@ class _Line(NamedTuple):
 
 
 RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
+# The GGUF types that each mode is measured on, beside a weight that it rounds itself.
+_KEPT = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K"]}
 _MODES = (("fp32", None), ("fixed", None), *((n, bits) for n in RIVALS for bits in (None, 8)))
 
 # With 8-bit activations, which are llama.cpp's: these on the X60, and twice its best on Ascalon.
@@ -47,6 +50,8 @@ _IN_WIDE_LANES = {
     ASCALON: {"int8": (5.2, 7.8), "int4": (5.2, 10.4), "Q8_0": (5.2, 10.6), "Q4_0": (5.0, 10.5)},
 }
 _LEAST_FP32_PREFILL_ON_X60 = 5.5
+# With 8-bit activations, on the X60.
+_LEAST_TIMES_THEIR_Q4_K = 1.5
 
 # llama.cpp's pull request 18859: TinyLlama's prefill of 128 tokens on a K1, with `IQ4_NL_DOT`.
 # It does not give the threads, so all eight cores are assumed. The head is not run for a prompt.
@@ -93,7 +98,7 @@ def _beside_llama(h: Harness, x: Array, weight: Array) -> None:
             table[f"Ours, {line}".replace(line.numerics, f"`{line.numerics}`")] += rates
             for rows, rate in zip(_ROWS, rates, strict=True):
                 _compare(h, core, line, rows, rate, theirs)
-        for kind in RIVALS.values():
+        for kind in itertools.chain(*_KEPT.values()):
             table[f"llama.cpp's best, {kind}"] += [fastest(theirs, kind, n)[0] for n in _ROWS]
     print(
         "\n  | | X60: decoding | Prefill | Ascalon: decoding | Prefill |\n  |---|--:|--:|--:|--:|"
@@ -140,7 +145,7 @@ def _ours(h: Harness, core: str, x: Array, weight: Array) -> dict[_Line, list[fl
         options = CompileOptions(
             numerics=numerics, activation_bits=bits, vlen=VLEN, mtune=core, harts=1
         )
-        sources = dict.fromkeys([None, RIVALS.get(numerics)])
+        sources = [None, *_KEPT.get(numerics, ())]
         products = [Product(rows, kept) for kept in sources for rows in _ROWS]
         own = own_kernels.macs_per_cycle(_output(h.scratch), options, products, x, weight)
         for kept in sources:
@@ -156,10 +161,13 @@ def _compare(
     h: Harness, core: str, line: _Line, rows: int, rate: float, theirs: Mapping[Kernel, float]
 ) -> None:
     least, note, phase = None, "", _ROWS.index(rows)
-    if weights := RIVALS.get(line.numerics):
+    if weights := line.kept or RIVALS.get(line.numerics):
         best, kernel = fastest(theirs, weights, rows)
         note = f"{rate / best:.2f}x llama.cpp's {best:.3g}, its {kernel}"
-        if not line.activation_bits:
+        if weights == "Q4_K":
+            is_judged = line.activation_bits and core == X60
+            least = round(_LEAST_TIMES_THEIR_Q4_K * best, 2) if is_judged else None
+        elif not line.activation_bits:
             least = 2 * _IN_WIDE_LANES[core][line.kept or line.numerics][phase]
         elif core == X60:
             least = _LEAST_ON_X60[line.numerics][phase]
