@@ -15,6 +15,7 @@ from linux import linux
 from llama import llama
 from matrix_unit import matrix_unit
 from modes import modes, modes_timed, modes_untimed
+from recurrent import recurrent
 from rocket import rocket
 from seeded_models import DEFAULT_FOLDER, FULL_LAYERS, ROOT, SeededModels
 from shapes import shapes
@@ -40,6 +41,7 @@ DEFAULT = (
     memory,
     batch,
     large,
+    recurrent,
     vectors,
     emulator,
     linux,

@@ -1,4 +1,4 @@
-"""Seeded models of the real Qwen3's shapes, each made once with scripts/make_full_size.py."""
+"""Seeded models of the real Qwens' shapes, each made once with scripts/make_full_size.py."""
 
 import shutil
 import subprocess
@@ -25,9 +25,11 @@ class SeededModels:
         return self._made("0.6b", "-onnx", "--onnx", "model.onnx")
 
     def _made(self, size: str, suffix: str, flag: str, file: str) -> Path:
-        depth = "" if self.layers == FULL_LAYERS else f"-{self.layers}l"
-        words = "" if self.vocabulary == FULL_VOCABULARY else f"-{self.vocabulary}v"
-        model = self.folder / f"qwen3-{size}{depth}{words}{suffix}"
+        """The full sizes are Qwen3's, and stand for each model's own."""
+        sizes = {"layers": self.layers} if self.layers != FULL_LAYERS else {}
+        sizes |= {"vocabulary": self.vocabulary} if self.vocabulary != FULL_VOCABULARY else {}
+        changes = "".join(f"-{count}{name[0]}" for name, count in sizes.items())
+        model = self.folder / f"qwen3-{size}{changes}{suffix}"
         if not model.exists():
             print(f"Making {model}, once.", file=sys.stderr)
             partial = model.with_name(f"{model.name}.partial")
@@ -35,8 +37,7 @@ class SeededModels:
             partial.mkdir(parents=True)
             subprocess.run(["make", "-C", ROOT, "torch-venv"], check=True, stdout=sys.stderr)
             script = [ROOT / "build/torch-venv/bin/python", ROOT / "scripts/make_full_size.py"]
-            sizes = ["--size", size, "--layers", str(self.layers)]
-            sizes += ["--vocabulary", str(self.vocabulary)]
-            subprocess.run([*script, *sizes, flag, partial / file], check=True, stdout=sys.stderr)
+            flags = [f"--{name}={value}" for name, value in {"size": size, **sizes}.items()]
+            subprocess.run([*script, *flags, flag, partial / file], check=True, stdout=sys.stderr)
             partial.rename(model)
         return model / file
