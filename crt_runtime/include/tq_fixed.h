@@ -58,6 +58,10 @@ TQ_FIXED_INLINE int32_t tq_multiply_high(int32_t a, int32_t b) {
   return (int32_t)((int64_t)a * b >> 32);
 }
 
+TQ_FIXED_INLINE int64_t tq_multiply_high_wide(int64_t a, int64_t b) {
+  return (int64_t)((__int128)a * b >> 64);
+}
+
 TQ_FIXED_INLINE int32_t tq_bit_length(uint64_t x) {
   int32_t length = 0;
   for (int32_t step = 32; step > 0; step /= 2) {

@@ -98,6 +98,21 @@ TQ_INLINE vint32m2_t tq_multiply_high_v(vint32m2_t a, vint32m2_t b, size_t vl) {
   return __riscv_vmulh(a, b, vl);
 }
 
+TQ_INLINE vint64m4_t tq_multiply_high_wide_v(vint64m4_t a, vint64m4_t b, size_t vl) {
+#ifdef __riscv_v
+  return __riscv_vmulh(a, b, vl);
+#else /* Zve64d leaves that instruction out, so the product is made of its factors' halves. */
+  vint32m2_t a_high = __riscv_vnsra(a, 32, vl), b_high = __riscv_vnsra(b, 32, vl);
+  vuint32m2_t a_low = __riscv_vreinterpret_u32m2(__riscv_vncvt_x(a, vl));
+  vuint32m2_t b_low = __riscv_vreinterpret_u32m2(__riscv_vncvt_x(b, vl));
+  vuint64m4_t carry = __riscv_vzext_vf2(__riscv_vmulhu(a_low, b_low, vl), vl);
+  vint64m4_t first = __riscv_vwmaccsu(__riscv_vreinterpret_i64m4(carry), a_high, b_low, vl);
+  vint64m4_t second = __riscv_vwmaccsu(__riscv_vand(first, UINT32_MAX, vl), b_high, a_low, vl);
+  vint64m4_t rest = __riscv_vadd(__riscv_vsra(first, 32, vl), __riscv_vsra(second, 32, vl), vl);
+  return __riscv_vwmacc(rest, a_high, b_high, vl);
+#endif
+}
+
 TQ_INLINE vfloat32m2_t tq_dequantize_v(struct tq_scope *scope, vuint64m4_t sum, vint32m2_t shift,
                                        size_t vl) {
   vfloat32m2_t rounded = __riscv_vfncvt_f(__riscv_vreinterpret_i64m4(sum), vl);

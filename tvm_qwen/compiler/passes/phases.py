@@ -9,6 +9,7 @@ from tvm_qwen.compiler.passes.call_list import CallList, flatten
 from tvm_qwen.compiler.passes.context import Context
 from tvm_qwen.compiler.passes.lower_attention import lower_attention
 from tvm_qwen.compiler.passes.lower_matmul import lower_matmuls
+from tvm_qwen.compiler.passes.lower_recurrence import lower_recurrence
 from tvm_qwen.compiler.passes.recognize import recognize
 
 Entries = Sequence[Function]
@@ -22,6 +23,7 @@ RELAX_PASSES = (relax.transform.DeadCodeElimination(),)
 GRAPH_PASSES: dict[str, Callable[[Entries, Context], Entries]] = {
     "recognized": lambda entries, _: [recognize(entry) for entry in entries],
     "attention": lower_attention,
+    "recurrence": lower_recurrence,
     "matmul": lower_matmuls,
 }
 
