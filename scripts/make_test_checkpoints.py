@@ -76,16 +76,6 @@ CHECKPOINTS: dict[str, tuple[int, dict[str, Any], dict[str, Any]]] = {
     ),
 }
 
-# For examples/granite_family.py. It lies apart, since it needs that plugin.
-GRANITE = {
-    "model_type": "granite",
-    "tie_word_embeddings": True,
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.55,
-    "residual_multiplier": 1.7,
-    "logits_scaling": 1.3,
-}
-
 ORIGINAL = "original_max_position_embeddings"
 REAL_ROPES = [
     {"head_dim": head_dim, "rope_theta": theta, "rope_scaling": scaling}
@@ -161,11 +151,6 @@ def write_demo_model(folder: Path) -> None:
     write_checkpoint(model, folder, 13)
 
 
-def write_granite() -> None:
-    model = telling_model(AutoConfig.for_model(**SMALL | GRANITE), 13)
-    write_checkpoint(model, FOLDER.with_name("granite"), 13)
-
-
 def write_rope_frequencies() -> None:
     """At real models' sizes, where far positions magnify the last bit."""
     cases = []
@@ -179,7 +164,6 @@ def write_rope_frequencies() -> None:
 
 def main() -> None:
     write_rope_frequencies()
-    write_granite()
     write_demo_model(FOLDER / "qwen3")
     for name, (prompt_length, fields, options) in CHECKPOINTS.items():
         model = telling_model(AutoConfig.for_model(**SMALL | fields), prompt_length)

@@ -1,23 +1,27 @@
-"""Fills each folder of tests/data/families from its recipe.json, or only those that are named.
+"""Fills each folder of tests/data that has a recipe.json, or only those that are named.
 
+A recipe has a `config`, and may have a `tokenizer` class, a `prompt_length` and `variants`, which
+are changes to the saved config.json. The variant "gguf" says what the converter loses.
 LLAMA_CPP is a copy of llama.cpp's source, whose converter writes the GGUF files.
 """
 
 import importlib
 import json
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from make_test_checkpoints import FOLDER, chatml_tokenizer
+from make_test_checkpoints import FOLDER
 from seeded import EAGER, NEW_TOKENS, greedy, save_checkpoint, seeded_ids, seeded_model
+from seeded_tokenizers import write_tokenizer
 
-FAMILIES = FOLDER.with_name("families")
 SMALL = {
     "vocab_size": 277,
     "hidden_size": 22,
@@ -32,7 +36,8 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-LOGITS_STEP = 5  # keeps the files small
+TEXT = "Hello!  The capital\n\nof France is 12 km from Zürich. "
+LOGITS_STEP, VARIANT_STEP = 5, 61  # keep the files small
 
 
 def prompts_for(vocab_size: int, length: int) -> list[list[int]]:
@@ -49,16 +54,32 @@ def is_telling(model: Any, prompt: list[int]) -> bool:
     return len(set(tokens)) >= 8 and not is_ended and bool((best - second).min() > 0.005)
 
 
-def write_expected(folder: Path, prompts: list[list[int]]) -> None:
+def write_expected(folder: Path, prompts: list[list[int]], path: Path, step: int) -> None:
     saved = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **EAGER)
     tokens, logits = zip(*(greedy(saved, prompt) for prompt in prompts), strict=True)
     np.savez(
-        folder / "expected.npz",
+        path,
         prompts=json.dumps(prompts),
         tokens=tokens,
-        logits=logits[0][:, ::LOGITS_STEP],
-        step=LOGITS_STEP,
+        logits=logits[0][:, ::step],
+        step=step,
     )
+
+
+def write_variant(folder: Path, prompts: list[list[int]], name: str, changes: Any) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(shutil.copytree(folder, temporary, dirs_exist_ok=True))
+        config = json.loads((folder / "config.json").read_text())
+        (copy / "config.json").write_text(json.dumps(config | changes))
+        write_expected(copy, prompts, folder / f"expected-{name}.npz", VARIANT_STEP)
+
+
+def write_token_ids(folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": role, "content": TEXT} for role in ("user", "assistant", "user")]
+    chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ids = {"text": TEXT, "text_ids": tokenizer.encode(TEXT), "messages": messages, "chat_ids": chat}
+    (folder / "expected-ids.json").write_text(json.dumps(ids) + "\n")
 
 
 def write_gguf(folder: Path) -> None:
@@ -74,11 +95,7 @@ def write_family(folder: Path) -> None:
     torch.set_num_threads(1)  # more only wait for each other at these sizes
     recipe, template = json.loads((folder / "recipe.json").read_text()), "chat_template.jinja"
     text = (folder / template).read_text() if (folder / template).exists() else TEMPLATE
-    tokenizer = chatml_tokenizer(text, 268)
-    tokenizer.save_pretrained(folder)
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
-    path.write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}, indent=2))
+    tokenizer = write_tokenizer(folder, recipe.get("tokenizer", "GPT2Tokenizer"), text)
 
     ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     fields = {name: each for name, each in (SMALL | recipe["config"]).items() if each is not None}
@@ -89,13 +106,18 @@ def write_family(folder: Path) -> None:
     if model is None:
         raise RuntimeError(f"No seed gives varied tokens for {folder.name}")
     save_checkpoint(model, folder)
-    write_expected(folder, prompts)
+    write_expected(folder, prompts, folder / "expected.npz", LOGITS_STEP)
+    for name, changes in recipe.get("variants", {}).items():
+        write_variant(folder, prompts, name, changes)
     write_gguf(folder)
+    (folder / "tokenizer.model").unlink(missing_ok=True)  # only the converter reads it
+    write_token_ids(folder)
 
 
 def main() -> None:
-    for name in sys.argv[1:] or [path.parent.name for path in FAMILIES.glob("*/recipe.json")]:
-        write_family(FAMILIES / name)
+    recipes = {path.parent.name: path for path in FOLDER.parent.rglob("recipe.json")}
+    for name in sys.argv[1:] or recipes:
+        write_family(recipes[name].parent)
 
 
 if __name__ == "__main__":

@@ -34,9 +34,10 @@ def seeded_model(config: Any, seed: int = 0, *, signed: bool = False) -> Any:
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
     norms = [module for name, module in model.named_modules() if name.endswith("norm")]
-    norms[-1].weight *= 4
+    last = getattr(norms[-1], "weight", model.lm_head.weight)  # OLMo's norms have no weights
+    last *= 4
     if signed:
-        norms[-1].weight[::2] *= -1
+        last[::2] *= -1
     for norm in norms:
         if type(norm).__name__ in OFFSET_NORMS:
             norm.weight -= 1

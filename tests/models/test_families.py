@@ -1,17 +1,21 @@
 """Every family against transformers. TVM_QWEN_ALL_MODES=1 adds the slow runs on QEMU."""
 
+import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tvm_qwen
 from exported_project import replies
-from family_files import FAMILIES, NAMES, Expected
+from family_files import FAMILIES, NAMES, Expected, changed_copy, variants
 from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.generation.chat import Chat
+from tvm_qwen.generation.chat_template import ChatTemplate, render_prompt
 from tvm_qwen.generation.engine import Engine
+from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.models.decoder import NumpyModel
 from tvm_qwen.runner.forward import logits
 from tvm_qwen.runner.guest import Guest
@@ -56,15 +60,39 @@ def check_second_turn(package):
 
 @pytest.mark.parametrize("file", ["", "model.gguf"], ids=["checkpoint", "gguf"])
 def test_the_reference_gives_transformers_logits(name, file):
-    expected, checkpoint = Expected(name), open_checkpoint(FAMILIES / name / file)
+    expected, checkpoint = Expected(name, file and "gguf"), open_checkpoint(FAMILIES / name / file)
     assert expected.error(NumpyModel(checkpoint).forward(expected.ids)) < 1e-4
+
+
+def test_other_settings_give_transformers_logits(name, tmp_path):
+    for variant, changes in variants(name).items():
+        checkpoint = open_checkpoint(changed_copy(name, changes, tmp_path))
+        expected = Expected(name, variant)
+        assert expected.error(NumpyModel(checkpoint).forward(expected.ids)) < 1e-4, variant
+
+
+@pytest.mark.parametrize("file", ["", "model.gguf"], ids=["checkpoint", "gguf"])
+def test_text_gets_transformers_ids(name, file):
+    if not (path := FAMILIES / name / "expected-ids.json").exists():
+        return
+    expected, files = (
+        json.loads(path.read_text()),
+        open_checkpoint(FAMILIES / name / file).text_files(),
+    )
+    tokenizer = Tokenizer(files["tokenizer.json"].decode())
+    assert tokenizer.encode(expected["text"], "the text") == expected["text_ids"]
+    # llama.cpp puts SentencePiece's space after each special token too, and transformers does not.
+    if not (file and b'"Prepend"' in files["tokenizer.json"]):
+        template = ChatTemplate.of(SimpleNamespace(read_file=files.get))
+        prompt = render_prompt(template, tokenizer, expected["messages"], think=True)
+        assert tokenizer.encode_marked(prompt, "the chat") == expected["chat_ids"]
 
 
 @pytest.mark.parametrize(
     ("file", "target"), [("", "host"), pytest.param("model.gguf", "qemu-virt", marks=slow)]
 )
 def test_the_package_gives_transformers_logits_and_tokens(name, file, target, tmp_path):
-    model, expected = FAMILIES / name / file, Expected(name)
+    model, expected = FAMILIES / name / file, Expected(name, file and "gguf")
     package = tvm_qwen.compile(model, tmp_path / "p", target=target, **SIZES).package
     check_logits(package, expected)
     check_tokens(package, expected)

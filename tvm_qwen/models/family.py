@@ -5,6 +5,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from tvm_qwen.models.decoder import HEAD, Layer, ModelConfig, parts
@@ -14,6 +15,7 @@ from tvm_qwen.models.layers import Attention, Block, Linear, RmsNorm, SwiGlu
 from tvm_qwen.models.rope import GGUF_DIVISORS, Rope, read_rope, read_width
 
 MAX_WIDTH = 1 << 21  # of the vocabulary, and of hidden and intermediate vectors
+FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`
 
 _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 # field: (the value at which it does nothing, why another is refused)
@@ -73,15 +75,21 @@ class Family:
     # What `compile` tells the user about how it reads the checkpoint.
     remark: str | None = None
     # transformers' defaults, where families differ in them.
+    defaults: ClassVar[dict[str, Any]] = {}
+    default_theta: float | None = None
     default_positions = 2048
     default_head_dim: int | None = None
     default_tokenizer: str | None = None
+    # Whether transformers takes the class that tokenizer_config.json names, or always the default.
+    believes_tokenizer_class = True
     # Of `partial_rotary_factor`, if the family has that field.
     default_rotary_factor: float | None = None
     default_epsilon = 1e-6
     default_tied = False
 
     def __init__(self, fields: Fields, tensors: Collection[str] | None = None) -> None:
+        if tensors is None:
+            fields = replace(fields, values=self.defaults | fields.values)
         self.fields, self.tensors = fields, tensors
         for name, (neutral, problem) in _REFUSED.items():
             fields.require_neutral(name, neutral, problem)
@@ -134,11 +142,12 @@ class Family:
         return Attention(path, q, k, v, None, None, o, *settings)
 
     def rope(self, index: int) -> Rope | None:
-        return read_rope(self.fields, self.rotary_width, self.positions)
+        theta = self.default(self.default_theta)
+        return read_rope(self.fields, self.rotary_width, self.positions, theta)
 
     def window(self, index: int) -> int | None:
         self.fields.require_neutral("sliding_window", None, "this family has no sliding window")
-        self.layer_type(index, "full_attention")
+        self.layer_type(index, FULL)
         return None
 
     def mlp(self, path: str, index: int) -> Layer:
@@ -162,7 +171,7 @@ class Family:
 
     def tokenizer_class(self, named: str | None) -> str | None:
         """The class that transformers takes, given the one that tokenizer_config.json names."""
-        return named or self.default_tokenizer
+        return named if named and self.believes_tokenizer_class else self.default_tokenizer
 
     def layer_type(self, index: int, default: str, *others: str) -> str:
         kinds = self.fields.get("layer_types", [default] * self.count)
@@ -172,6 +181,13 @@ class Family:
             allowed = " or ".join(dict.fromkeys((default, *others)))
             raise self.fields.error("layer_types", f"layer {index} must have {allowed}")
         return str(kinds[index])
+
+    def layer_flag(self, name: str, index: int) -> bool:
+        """From a field that has a truth value for each layer."""
+        flags = self.fields.get(name)
+        if not (isinstance(flags, list) and len(flags) >= self.count and flags[index] in (0, 1)):
+            raise self.fields.error(name, f"it must list 0 or 1 for all {self.count} layers")
+        return bool(flags[index])
 
     def default(self, value: _Default) -> _Default | None:
         """transformers' default for a field, which a GGUF file does not have."""

@@ -151,7 +151,9 @@ def scaling_fields(config: Fields) -> Fields:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def read_rope(config: Fields, width: int, max_positions: int) -> Rope:
+def read_rope(
+    config: Fields, width: int, max_positions: int, default_theta: float | None = None
+) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
     fields = scaling_fields(config)
     kind = fields.choice(fields.spelling("rope_type", "type"), _TYPES, "default")
@@ -163,7 +165,9 @@ def read_rope(config: Fields, width: int, max_positions: int) -> Rope:
     gain = config.number(GGUF_GAIN, 1)
     if isinstance(scaling, Yarn):
         gain *= _read_attention_factor(fields, scaling.factor)
-    return Rope(width, read_theta(config), scaling, gain, config.numbers(GGUF_DIVISORS))
+    return Rope(
+        width, read_theta(config, default_theta), scaling, gain, config.numbers(GGUF_DIVISORS)
+    )
 
 
 def _read_scaling(
@@ -182,8 +186,8 @@ def _read_scaling(
     return Yarn(factor, original, fast, slow, fields.flag("truncate", True))
 
 
-def read_theta(config: Fields) -> float:
-    return _place_of(config, "rope_theta").number("rope_theta", 10000, above=1)
+def read_theta(config: Fields, default: float | None = None) -> float:
+    return _place_of(config, "rope_theta").number("rope_theta", default or 10000, above=1)
 
 
 def _place_of(config: Fields, name: str) -> Fields:

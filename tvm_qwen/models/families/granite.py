@@ -5,6 +5,7 @@ from dataclasses import replace
 from tvm_qwen.models.decoder import ModelConfig
 from tvm_qwen.models.family import Family
 from tvm_qwen.models.layers import Attention, Block, Scale
+from tvm_qwen.models.rope import Rope
 
 
 class Granite(Family):
@@ -16,7 +17,8 @@ class Granite(Family):
         "logits_scaling": "logit_scale",
     }
     gguf_interleaves = True
-    default_tokenizer = "GPT2Tokenizer"
+    defaults = Family.defaults | {"attention_multiplier": 1}
+    believes_tokenizer_class = False
 
     def config(self) -> ModelConfig:
         config = super().config()
@@ -34,8 +36,11 @@ class Granite(Family):
 
     def attention(self, path: str, index: int) -> Attention:
         attention = super().attention(path, index)
-        usual = self.default(1) or attention.scale  # llama.cpp's default is the usual scale
-        return replace(attention, scale=self.fields.number("attention_multiplier", usual))
+        return replace(attention, scale=self.fields.number("attention_multiplier", attention.scale))
+
+    def rope(self, index: int) -> Rope | None:
+        """llama.cpp borrows that key as a switch for Granite's RoPE."""
+        return super().rope(index) if self.fields.flag("rope.scaling.finetuned", True) else None
 
 
 FAMILIES = [Granite]

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from tvm_qwen.models.decoder import Layer
-from tvm_qwen.models.family import MAX_WIDTH, Family
+from tvm_qwen.models.family import FULL, MAX_WIDTH, SLIDING, Family
 from tvm_qwen.models.layers import Attention, Experts, Linear
 
 _MAX_EXPERTS = 1 << 16  # in all layers together
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class Qwen(Family):
@@ -16,11 +15,11 @@ class Qwen(Family):
 
     def window(self, index: int) -> int | None:
         if not (size := self.window_size()):
-            self.layer_type(index, _FULL)
+            self.layer_type(index, FULL)
             return None
         first = self.fields.integer("max_window_layers", 28, least=0)
-        kind = self.layer_type(index, _SLIDING if index >= first else _FULL, _FULL, _SLIDING)
-        return size if kind == _SLIDING else None
+        kind = self.layer_type(index, SLIDING if index >= first else FULL, FULL, SLIDING)
+        return size if kind == SLIDING else None
 
     def window_size(self) -> int | None:
         is_null = self.fields.values.get("sliding_window", 4096) is None
@@ -34,13 +33,10 @@ class Qwen(Family):
 
 class Qwen2(Qwen):
     model_type = architecture = "qwen2"
+    believes_tokenizer_class = False
 
     def linear(self, path: str, shape: tuple[int, ...], has_bias: bool) -> Linear:
         return super().linear(path, shape, path.endswith((".q_proj", ".k_proj", ".v_proj")))
-
-    def tokenizer_class(self, named: str | None) -> str | None:
-        """Too many checkpoints name the wrong class for transformers to believe any."""
-        return self.default_tokenizer
 
 
 class Qwen3(Qwen):
@@ -68,7 +64,7 @@ class Qwen3Moe(Qwen3):
     default_head_dim = None
 
     def window(self, index: int) -> int | None:
-        self.layer_type(index, _SLIDING if self.window_size() else _FULL)
+        self.layer_type(index, SLIDING if self.window_size() else FULL)
         return self.window_size()
 
     def mlp(self, path: str, index: int) -> Layer:

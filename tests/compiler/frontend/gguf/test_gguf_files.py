@@ -69,7 +69,7 @@ def test_linear_scaling_and_idle_keys(changes, scaling, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "mamba"),
         ("general.type", "adapter"),
         ("llama.block_count", ABSENT),
         ("llama.attention.head_count", [6, 3]),
@@ -77,7 +77,7 @@ def test_linear_scaling_and_idle_keys(changes, scaling, tmp_path):
         ("llama.attention.value_length", 12),
         ("llama.attention.causal", False),
         ("llama.attention.scale", 0.5),
-        ("llama.attention.sliding_window", 8),
+        ("llama.attention.sliding_window", -8),
         ("llama.rope.dimension_count", 4),
         ("llama.rope.scaling.type", "longrope"),
         ("llama.expert_count", 8),

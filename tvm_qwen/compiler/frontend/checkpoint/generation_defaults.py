@@ -70,7 +70,8 @@ def checkpoint_defaults(folder: Path, vocab_size: int, progress: Progress) -> Ge
     """Reads generation_config.json or, like transformers when there is none, config.json."""
     config, path = Fields.read(folder / "config.json"), folder / "generation_config.json"
     fields = Fields.read(path) if os.path.lexists(path) else config
-    end_ids = fields.integers("eos_token_id") or config.integers("eos_token_id")
+    places = fields, config, config.section("text_config")
+    end_ids = next(filter(None, (place.integers("eos_token_id") for place in places)), ())
     return _read(fields, end_ids, vocab_size, progress)
 
 
