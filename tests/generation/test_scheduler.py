@@ -16,17 +16,22 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 2
 
 
-def alone(prompt, limit):
+def turned(token, length, switch):
+    return token + 100 * (length > switch)
+
+
+def alone(prompt, limit, switch=MAX_LENGTH):
     tokens = list(prompt)
     while len(tokens) < limit:
-        tokens.append(next_token(tokens))
+        tokens.append(next_token([turned(token, len(tokens), switch) for token in tokens]))
     return tokens
 
 
 class Simulation:
     """A place in the cache, or a slot of state, holds the prefix that it was computed from."""
 
-    def __init__(self, blocks, max_batch, chunk_rows, *, is_recurrent=False):
+    def __init__(self, blocks, max_batch, chunk_rows, *, is_recurrent=False, switch=MAX_LENGTH):
+        self.switch = switch
         self.pool = BlockPool(blocks, BLOCK)
         self.slots = SlotPool(max_batch + 1) if is_recurrent else None
         self.states = {AFRESH: ()}
@@ -36,7 +41,9 @@ class Simulation:
 
     def run(self, sequences, *, stop_at=None, abandon_after=None):
         """`stop_at` gives the lengths at which the host ends sequences behind the guest's back."""
-        scheduler = Scheduler(self.pool, sequences, self.max_batch, self.chunk_rows, self.slots)
+        scheduler = Scheduler(
+            self.pool, sequences, self.max_batch, self.chunk_rows, self.slots, self.switch
+        )
         first_request = self.requests
         while scheduler.has_work and self.requests - first_request != abandon_after:
             plan = scheduler.plan()
@@ -72,9 +79,15 @@ class Simulation:
 
     def execute(self, plan):
         rows, picks = [*zip(plan.owners, plan.positions, plan.token_ids, strict=True)], plan.picks
+        lengths = [len(sequence.tokens) for sequence in plan.running]
         for _ in range(plan.steps):
             self.rows += len(rows)
-            prefixes = [self.compute(plan.block_table[owner], *row) for owner, *row in rows]
+            prefixes = [
+                self.compute(
+                    plan.block_table[owner], at, turned(token, lengths[owner], self.switch)
+                )
+                for owner, at, token in rows
+            ]
             if self.slots:
                 self.recur(plan.routes, rows, prefixes)
             tokens = [next_token(prefixes[row]) for row in picks]
@@ -117,9 +130,10 @@ jobs = st.lists(st.tuples(prompts, st.integers(1, 20), st.integers(1, 30)), min_
     max_batch=st.integers(1, 4),
     spare_rows=st.integers(0, 20),
     is_recurrent=st.booleans(),
+    switch=st.just(MAX_LENGTH) | st.integers(1, MAX_LENGTH),
 )
-def test_nothing_leaks_or_is_shared_by_mistake(rounds, blocks, max_batch, spare_rows, is_recurrent):
-    simulation = Simulation(blocks, max_batch, max_batch + spare_rows, is_recurrent=is_recurrent)
+def test_nothing_leaks_or_is_shared_by_mistake(rounds, blocks, max_batch, spare_rows, **model):
+    simulation = Simulation(blocks, max_batch, max_batch + spare_rows, **model)
     for batch, abandon_after in rounds:
         sequences = [Sequence(list(p), min(len(p) + new, MAX_LENGTH)) for p, new, _ in batch]
         stop_at = {s: len(s.tokens) + job[2] for s, job in zip(sequences, batch, strict=True)}
@@ -128,7 +142,7 @@ def test_nothing_leaks_or_is_shared_by_mistake(rounds, blocks, max_batch, spare_
             length = (
                 len(sequence.tokens) if abandon_after else min(sequence.limit, stop_at[sequence])
             )
-            assert sequence.tokens == alone(prompt, length)
+            assert sequence.tokens == alone(prompt, length, simulation.switch)
 
 
 def test_prompts_admitted_together_compute_and_store_their_prefix_once():

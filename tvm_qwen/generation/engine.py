@@ -153,7 +153,12 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         loop = self.boot()
         by_sequence = {answer.sequence: answer for answer in answers}
         scheduler = Scheduler(
-            self._pool, by_sequence, loop.max_batch(settings), self.model.chunk_rows, self._slots
+            self._pool,
+            by_sequence,
+            loop.max_batch(settings),
+            self.model.chunk_rows,
+            self._slots,
+            self.model.rope_switch,
         )
         self._streaming, self._watcher.interrupted, unsent = True, False, False
         try:

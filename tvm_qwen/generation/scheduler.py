@@ -1,5 +1,6 @@
 """Decides which tokens of which sequences go through the model next. It knows no guest."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,6 +23,13 @@ class Sequence:
     drawn: int = 0
     # While it runs: how many of its tokens have been through the model, or are planned to.
     computed: int = 0
+    # Whether it was beyond the switch of RoPE's tables when it was last admitted.
+    is_long: bool = False
+
+    @property
+    def marks(self) -> list[int]:
+        """Its tokens as the pools know them, so that it shares nothing across the switch."""
+        return [~token for token in self.tokens] if self.is_long else self.tokens
 
 
 @dataclass
@@ -53,6 +61,8 @@ class Scheduler:
     The pool must hold the longest sequence, so the oldest can always go on. `slots` is for a
     model with recurrent state, whose prompts start at a snapshot. Their rows up to the end of the
     cached prefix then only write what the blocks hold already.
+
+    A sequence that grows beyond `rope_switch` tokens waits again too, since all its keys change.
     """
 
     def __init__(
@@ -62,11 +72,13 @@ class Scheduler:
         max_batch: int,
         chunk_rows: int,
         slots: SlotPool | None = None,
+        rope_switch: int = 0,
     ) -> None:
         self._pool, self._max_batch, self._chunk_rows = pool, max_batch, chunk_rows
         self._waiting = deque(sequences)
         self._running: dict[Sequence, Allocation] = {}  # oldest first
         self._slots, self._leases = slots, dict[Sequence, Lease]()
+        self._rope_switch = rope_switch or sys.maxsize
 
     @property
     def has_work(self) -> bool:
@@ -74,6 +86,9 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """The next request. Its rows count as cached at once."""
+        for sequence in reversed(list(self._running)):
+            if self._is_long(sequence) and not sequence.is_long:
+                self._send_back(sequence)
         for sequence in list(self._running):
             self._make_room(sequence)
 
@@ -96,7 +111,7 @@ class Scheduler:
     def append(self, sequence: Sequence, token: int) -> None:
         """Takes a drawn token. The guest has cached all those before it."""
         allocation = self._running[sequence]
-        self._pool.fill(allocation, sequence.tokens[allocation.filled :])
+        self._pool.fill(allocation, sequence.marks[allocation.filled :])
         sequence.computed = len(sequence.tokens)
         sequence.tokens.append(token)
         sequence.drawn += 1
@@ -105,7 +120,7 @@ class Scheduler:
         """With `may_overrun`, the guest may yet feed it tokens that nobody wants."""
         self._pool.release(self._running.pop(sequence))
         if self._slots:
-            computed = sequence.tokens[: sequence.computed]
+            computed = sequence.marks[: sequence.computed]
             self._slots.release(self._leases.pop(sequence), computed, is_exact=not may_overrun)
 
     def abandon(self) -> None:
@@ -117,9 +132,14 @@ class Scheduler:
         while sequence in self._running:
             if self._pool.grow(self._running[sequence], len(sequence.tokens)):
                 return
-            youngest = next(reversed(self._running))
-            self.finish(youngest)
-            self._waiting.appendleft(youngest)
+            self._send_back(next(reversed(self._running)))
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self.finish(sequence)
+        self._waiting.appendleft(sequence)
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) > self._rope_switch
 
     def _has_vacancy(self) -> bool:
         return bool(self._waiting) and len(self._running) < self._max_batch
@@ -127,16 +147,17 @@ class Scheduler:
     def _admit(self) -> Sequence | None:
         if not self._has_vacancy():
             return None
+        self._waiting[0].is_long = self._is_long(self._waiting[0])
         # Saving part of a block is not worth a prefix that a later prompt may want whole.
-        allocation = self._pool.allocate(self._waiting[0].tokens, overwrite=len(self._waiting) == 1)
+        allocation = self._pool.allocate(self._waiting[0].marks, overwrite=len(self._waiting) == 1)
         if allocation is None:
             return None
         sequence = self._waiting.popleft()
         self._running[sequence] = allocation
         sequence.computed = allocation.filled
         if self._slots:
-            sequence.computed = self._slots.longest_prefix(sequence.tokens[: allocation.filled])
-            known = sequence.tokens[: sequence.computed]
+            sequence.computed = self._slots.longest_prefix(sequence.marks[: allocation.filled])
+            known = sequence.marks[: sequence.computed]
             self._leases[sequence] = self._slots.lease(known, self._cut(sequence))
         if sequence.cached is None:
             sequence.cached = sequence.computed
@@ -159,7 +180,7 @@ class Scheduler:
         start = sequence.computed
         tokens = sequence.tokens[start : start + self._chunk_rows - len(plan.token_ids)]
         sequence.computed += len(tokens)
-        self._pool.fill(allocation, sequence.tokens[allocation.filled : sequence.computed])
+        self._pool.fill(allocation, sequence.marks[allocation.filled : sequence.computed])
         plan.token_ids += tokens
         plan.positions += range(start, sequence.computed)
         plan.owners += [len(plan.running)] * len(tokens)
@@ -170,9 +191,10 @@ class Scheduler:
         if self._slots:
             plan.routes.append(self._leases[sequence].route)
             if is_read:
-                self._slots.keep(self._leases[sequence], sequence.tokens)
+                self._slots.keep(self._leases[sequence], sequence.marks)
 
     def _steps_left(self, sequence: Sequence) -> int:
-        """Until it reaches its limit, or needs another block."""
+        """Until it reaches its limit, needs another block, or passes the switch."""
         room = len(self._running[sequence].blocks) * self._pool.block_tokens
+        room = room if sequence.is_long else min(room, self._rope_switch)
         return min(sequence.limit, room + 1) - len(sequence.tokens)

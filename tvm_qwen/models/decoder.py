@@ -156,14 +156,14 @@ class NumpyModel:
 
     def hidden_states(self, ids: ArrayLike, positions: Array, sequences: Array) -> Array:
         """What the head reads, [n, hidden], for the tokens of any sequences in any order."""
-        config, length = self.checkpoint.config, positions.max() + 1
+        config = self.checkpoint.config
         self.positions, self.sequences = positions, sequences
         # [query, key]: how far back the key lies, and -1 in another sequence
         self.ages = np.where(sequences[:, None] == sequences, positions[:, None] - positions, -1)
         # Each sequence's rows, by their positions.
         order = np.argsort(positions)
         self.texts = [order[sequences[order] == each] for each in np.unique(sequences)]
-        self.cos_sin = cache(lambda rope: [each[positions, None] for each in rope.tables(length)])
+        self.cos_sin = cache(self._cos_sin)
         x = (self._head if config.tied else self.matrix(EMBEDDING)).vectors[np.asarray(ids)]
         return self.run(self.output("model.embed_tokens", x.astype(np.float64)), *config.layers)
 
@@ -186,6 +186,15 @@ class NumpyModel:
     def matrix(self, key: str) -> Matrix:
         """As the mode rounds it."""
         return self.rounding(self.weight(key), key)
+
+    def _cos_sin(self, rope: Rope) -> Array:
+        """[2, n, 1, pairs], for each row's position and the length of its text."""
+        found = np.empty((2, len(self.positions), 1, rope.width // 2), np.float32)
+        for rows in self.texts:
+            length = self.positions[rows[-1]] + 1
+            tables = np.array(rope.for_length(length).tables(length))
+            found[:, rows, 0] = tables[:, self.positions[rows]]
+        return found
 
     @cached_property
     def _head(self) -> Matrix:

@@ -11,6 +11,7 @@ from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Tensor
 from tvm_qwen.package.signature import (
     EMBEDDING,
+    LENGTHS,
     LOGITS,
     NEXT_TOTALS,
     SLOT_TABLE,
@@ -64,6 +65,8 @@ class LanguageModel:
     """How many of the latest tokens a repetition penalty covers. 0 is all of them."""
     state_slots: Annotated[int, Meta(ge=0)] = 0
     """How many copies of its recurrent state it has room for. 0 if it has no such state."""
+    rope_switch: Annotated[int, Meta(ge=0)] = 0
+    """A sequence of more tokens turns by other tables, and so has other keys. 0 if none does."""
 
     @classmethod
     def for_generating(cls, package: Package) -> Self:
@@ -86,6 +89,7 @@ class LanguageModel:
             pools = is_embedding_model(package.extras)
             names = (*_TENSORS, *((EMBEDDING, TOTALS, NEXT_TOTALS) if pools else (LOGITS,)))
             names += (SLOT_TABLE,) if "state_slots" in facts else ()
+            names += (LENGTHS,) if "rope_switch" in facts else ()
             derived = {
                 "chunk_rows": body.max_rows,
                 "tensors": {name: tensors[name] for name in names},

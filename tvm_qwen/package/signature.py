@@ -12,6 +12,8 @@ TOKEN_IDS, LOGITS, EMBEDDING = "input_ids", "logits", "embedding"
 TOTALS, NEXT_TOTALS = "totals", "next_totals"
 # Only a model with recurrent state has it.
 SLOT_TABLE = "slot_table"
+# Only a model whose RoPE switches tables has it.
+LENGTHS = "lengths"
 
 
 @dataclass(frozen=True)

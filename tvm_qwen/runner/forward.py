@@ -143,6 +143,7 @@ def _chunks(
             sequences=np.zeros_like(rows),
             picks=(),
             blocks=[(0, blocks)],
+            lengths=[(0, len(ids))],
         )
         entry = "decode" if len(chunk) == 1 else "prefill"
         guest.call(entry, len(chunk))

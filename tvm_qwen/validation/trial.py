@@ -128,6 +128,7 @@ class TokenTrial(Trial):
                 sequences=[sequence.slot for sequence in sequences],
                 picks=(),
                 blocks=[(sequence.slot, sequence.blocks) for sequence in sequences],
+                lengths=[(sequence.slot, sequence.length) for sequence in sequences],
                 routes=[
                     (s.slot, SlotRoute(s.slot, self._model.max_batch, s.cut)) for s in sequences
                 ],

@@ -20,6 +20,7 @@ from tvm_qwen.compiler.graph.function import Function
 from tvm_qwen.compiler.graph.ops.paged import BLOCK_TOKENS
 from tvm_qwen.compiler.options import DEFAULT_CHUNK_ROWS, DEFAULT_MAX_LENGTH, CompileOptions
 from tvm_qwen.models.families import Families
+from tvm_qwen.models.layers import Attention
 from tvm_qwen.numerics.modes import Mode
 from tvm_qwen.package.signature import EMBEDDING
 from tvm_qwen.system.arrays import Array
@@ -107,6 +108,9 @@ def _language_model(
     entries = decoder_entries(checkpoint, capacity)
     if entries[0].state:
         facts["state_slots"] = capacity.state_slots
+    for rope in (each.rope for each in checkpoint.config.find(Attention)):
+        if rope and rope.switch and rope.switch < capacity.max_length:
+            facts["rope_switch"] = rope.switch
     resized = partial(_language_model, checkpoint, files)
     return Model(entries, extras, files, resized, checkpoint)
 

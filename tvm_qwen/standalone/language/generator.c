@@ -55,15 +55,23 @@ static uint32_t resume(struct tq_generator *self, uint32_t shared, uint32_t leng
   return route.start;
 }
 
+static bool is_long(uint32_t length) { return length > TQ_ROPE_SWITCH; }
+
+/* Makes ready to compute the ids, of which the cache holds the first `shared`. */
+static void begin(struct tq_generator *self, uint32_t shared) {
+  if (TQ_ROPE_SWITCH < TQ_MAX_LENGTH) tensor(self, TQ_LENGTHS)[0] = self->length;
+  self->cached = TQ_IS_RECURRENT ? resume(self, shared, self->length) : shared;
+}
+
 /* The last token is always computed, for its logits. */
 static void adopt(struct tq_generator *self, const uint32_t *prompt, uint32_t length) {
   uint32_t shared = 0;
   while (shared < self->cached && shared + 1 < length && self->ids[shared] == prompt[shared]) {
     shared++;
   }
-  if (TQ_IS_RECURRENT) shared = resume(self, shared, length);
-  self->cached = self->reused = shared;
   self->length = self->prompt_length = length;
+  begin(self, is_long(self->cached) == is_long(length) ? shared : 0);
+  self->reused = self->cached;
   for (uint32_t i = 0; i < length; i++) self->ids[i] = prompt[i];
   mark_seen(self);
   for (uint32_t block = 0; block < TQ_BLOCKS; block++) tensor(self, TQ_BLOCK_TABLE)[block] = block;
@@ -88,7 +96,8 @@ enum tq_finish tq_generator_run(struct tq_generator *self, const uint32_t *promp
   adopt(self, prompt, length);
   uint64_t room = TQ_MAX_LENGTH - length;
   bool is_limited = how->max_new_tokens && how->max_new_tokens <= room;
-  self->finish = is_limited ? TQ_FINISH_LENGTH : TQ_FINISH_CONTEXT;
+  uint32_t end = is_limited ? length + how->max_new_tokens : TQ_MAX_LENGTH;
+  enum tq_finish at_end = self->finish = is_limited ? TQ_FINISH_LENGTH : TQ_FINISH_CONTEXT;
 
   uint32_t token;
   struct tq_batch batch = {
@@ -103,10 +112,12 @@ enum tq_finish tq_generator_run(struct tq_generator *self, const uint32_t *promp
       .after_call = how->after_call,
       .user = self,
   };
-  while (batch.pick_count == 0) {
+  while (self->finish == at_end && self->length < end) {
+    if (batch.pick_count) begin(self, 0); /* the answer has passed the switch */
     uint32_t rows = write_rows(self);
-    batch.pick_count = self->cached == length;
-    if (!self->loop.run(self->loop.model, &batch, rows, is_limited ? how->max_new_tokens : room)) {
+    batch.pick_count = self->cached == self->length;
+    uint32_t stop = is_long(self->length) == is_long(end) ? end : TQ_ROPE_SWITCH + 1;
+    if (!self->loop.run(self->loop.model, &batch, rows, stop - self->length)) {
       tq_generator_forget(self);
       return TQ_FINISH_FAULT;
     }

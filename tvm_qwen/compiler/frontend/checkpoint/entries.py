@@ -150,7 +150,7 @@ class _Builder:
 
     @cached_property
     def _lengths(self) -> Var:
-        return self.graph.input("lengths", (self.capacity.max_batch,), "int32")
+        return self.graph.input(signature.LENGTHS, (self.capacity.max_batch,), "int32")
 
     def attend(self, q: Var, k: Var, v: Var, scale: float, window: int | None) -> Var:
         attention = Attention(
