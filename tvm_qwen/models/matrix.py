@@ -18,14 +18,18 @@ class Matrix:
     vectors: Array
     balance: Array | None = None
     round_rows: Callable[[Array, Array], Array] | None = None
+    order: Array | None = None
+    """[..., 1, K]: the feature of each element of `vectors`, where they are not in order."""
 
     def pick(self, index: int) -> Self:
         """One of a stack of matrices."""
-        balance = None if self.balance is None else self.balance[index]
-        return type(self)(self.vectors[index], balance, self.round_rows)
+        balance, order = (None if x is None else x[index] for x in (self.balance, self.order))
+        return type(self)(self.vectors[index], balance, self.round_rows, order)
 
     def project(self, rows: Array, dtype: type = np.float64) -> Array:
         """[..., M, K] to [..., M, N], summed in float64."""
+        if self.order is not None:
+            rows = rows.take(self.order.reshape(-1), -1)
         if self.round_rows and self.balance is not None:
             rows = self.round_rows(rows, self.balance)
         starts = range(0, self.vectors.shape[-2], _VECTORS_AT_ONCE)

@@ -14,6 +14,7 @@ import numpy as np
 
 from tvm_qwen.compiler.codegen.definitions import Definitions, Place, steps_of
 from tvm_qwen.compiler.graph.graph import shape_of
+from tvm_qwen.compiler.graph.ops.indexing import GatherElements
 from tvm_qwen.compiler.graph.ops.packing import Pack
 from tvm_qwen.compiler.graph.ops.views import Reshape
 from tvm_qwen.compiler.graph.shapes import at_rows
@@ -88,11 +89,12 @@ def _is_head(entry: Entry) -> bool:
 
 def _unnamed_rows(entry: Entry, definitions: Definitions) -> Iterator[tuple[int, Tensor]]:
     """Each with the index of the call that stores it."""
-    stored: dict[Place, int] = {}
+    # By a place: the call that stored its values in the model's own order, and where.
+    stored: dict[Place, tuple[int | None, Place]] = {}
     for index, places in enumerate(definitions.places[entry.name]):
-        call, (arena, offset) = entry.calls[index], places[0]
+        call, read, written = entry.calls[index], places[0], places[-1]
         steps = list(steps_of(definitions.functions[call.kernel]).values())
-        source = stored.get((arena, offset))
+        source, (arena, offset) = stored.get(read, (None, read))
         if (
             steps
             and isinstance(pack := steps[-1].operator, Pack)
@@ -107,4 +109,5 @@ def _unnamed_rows(entry: Entry, definitions: Definitions) -> Iterator[tuple[int,
             rows = entry.max_rows if per_row else 1
             shape = rows, math.prod(leading) // rows, depth
             yield source, Tensor(rows_name(call.node), "float32", shape, arena, offset, per_row)
-        stored[places[-1][0], places[-1][1]] = index
+        is_reordered = steps and isinstance(steps[-1].operator, GatherElements)
+        stored[written] = (source, (arena, offset)) if is_reordered else (index, written)

@@ -38,7 +38,10 @@ class ModeRounding:
         round_rows = partial(_rounded_rows, format.activations)
         even = np.zeros((*vectors.shape[:-2], 1, vectors.shape[-1]), np.int32)
         if self.mode.keeping_format(use) and (given := self.quantized(name)):
-            return Matrix(_with_scales_rounded(format.weights, vectors, given), even, round_rows)
+            if given.order is not None:
+                vectors = np.take_along_axis(vectors, given.order, -1)
+            rounded = _with_scales_rounded(format.weights, vectors, given)
+            return Matrix(rounded, even, round_rows, given.order)
         uneven = BALANCES["largest" if self.numerics_version == 1 else format.balance](vectors.mT)
         balance, importance = even if uneven is None else uneven, self.importance.get(name)
         if importance is not None:

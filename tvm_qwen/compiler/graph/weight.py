@@ -1,8 +1,9 @@
 """Tensors that are known at compile time, and read only when they are needed."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -27,6 +28,47 @@ class Quantized:
     zeros: Callable[[], Array] | None = None
     # float32, and shaped as the scales. None is all zeros.
     offsets: Callable[[], Array] | None = None
+    # int32 [..., 1, K]: the feature that each level multiplies, where they are not in order.
+    order: Array | None = None
+
+    @classmethod
+    def stacked(cls, parts: "Sequence[Quantized]", depth: int) -> Self | None:
+        """Those of several matrices of one shape, if their blocks are of one size."""
+        if len({part.block for part in parts}) > 1:
+            return None
+
+        def stack(name: str, dtype: str) -> Callable[[], Array]:
+            def one(part: Quantized) -> Array:
+                load = getattr(part, name)
+                return load() if load else np.zeros(part.scales().shape, dtype)
+
+            return lambda: np.stack([one(part) for part in parts])
+
+        order = None
+        if any(part.order is not None for part in parts):
+            plain = np.arange(depth, dtype=np.int32)[None]
+            order = np.stack([plain if part.order is None else part.order for part in parts])
+        return cls(
+            max(part.bits for part in parts),
+            parts[0].block,
+            stack("levels", "int8"),
+            stack("scales", "float32"),
+            stack("zeros", "int8") if any(part.zeros for part in parts) else None,
+            stack("offsets", "float32") if any(part.offsets for part in parts) else None,
+            order,
+        )
+
+    def grouped_by(self, blocks: Array) -> Self | None:
+        """Where `blocks` gives each feature's, as GPTQ's act-order does: with each block's levels
+        brought together. None if the blocks are not all whole."""
+        order, places = np.argsort(blocks, kind="stable"), np.arange(len(blocks))
+        if (blocks[order] != places // self.block).any():
+            return None
+        if (order == places).all():
+            return self
+        return replace(
+            self, levels=lambda: self.levels().take(order, -1), order=order.astype(np.int32)[None]
+        )
 
     @property
     def grid(self) -> Grid:

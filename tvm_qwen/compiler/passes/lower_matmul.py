@@ -13,7 +13,7 @@ from tvm_qwen.compiler.graph.function import Function, Node, Var
 from tvm_qwen.compiler.graph.graph import Graph, rewrite, shape_of
 from tvm_qwen.compiler.graph.ops.elementwise import SUBTRACT
 from tvm_qwen.compiler.graph.ops.fixed import BITS, CHECK_FINITE, DEQUANTIZE, RowShift
-from tvm_qwen.compiler.graph.ops.indexing import Gather
+from tvm_qwen.compiler.graph.ops.indexing import Gather, GatherElements
 from tvm_qwen.compiler.graph.ops.matmul import ExpertMatMul, MatMul, Role
 from tvm_qwen.compiler.graph.ops.packing import LESS_PAIRS, GatherPacked, Pack, PairSums
 from tvm_qwen.compiler.graph.ops.recompute import (
@@ -50,6 +50,8 @@ class _Rhs:
     balance: Var | None = None
     # Of a constant in `fixed`: the weights that rounding has damaged.
     tiny: Var | None = None
+    # [..., 1, K]: as `Quantized.order`.
+    order: Var | None = None
 
 
 def lower_matmuls(functions: Sequence[Function], context: Context) -> list[Function]:
@@ -168,11 +170,15 @@ class _Lowering:
         def picked(x: Var) -> Var:
             return graph.apply(Gather(), x, *chosen) if chosen else x
 
-        floats, balance = lhs, [] if rhs.balance is None else [picked(rhs.balance)]
-        if balance:
-            # Each matrix of a batch has its own balance, so each needs its own left operand.
-            batch = broadcast_shapes(shape_of(lhs)[:-2], shape_of(balance[0])[:-2])
+        floats = lhs
+        balance, order = ([] if x is None else [picked(x)] for x in (rhs.balance, rhs.order))
+        for by_feature in (*balance, *order):
+            # Each matrix of a batch has its own, so each needs its own left operand.
+            batch = broadcast_shapes(shape_of(lhs)[:-2], shape_of(by_feature)[:-2])
             lhs = graph.broadcast(lhs, (*batch, rows, depth))
+        if order:
+            places = graph.broadcast(order[0], shape_of(lhs))
+            lhs = graph.apply(GatherElements(len(shape_of(lhs)) - 1), lhs, places)
         scaling = Scaling("sum", BITS) if role == "mixing" else format.activations.scaling
         shift = _shift(graph, scaling, lhs, *balance)
         packed = graph.apply(pack, lhs, shift, *balance)
@@ -296,7 +302,8 @@ def _as_given(graph: Graph, stored: Weight, given: Quantized, pack: Pack) -> _Rh
     sizes = by_groups("sizes", lambda: given.sizes(numbers.bits))
     shift = _shift(graph, Scaling("largest", numbers.scale_bits), sizes)
     levels = part("levels", "int8", given.levels, depth)
-    return _Rhs(graph.apply(pack, levels, shift, scales, *offsets), shift)
+    order = None if given.order is None else graph.constant(given.order)
+    return _Rhs(graph.apply(pack, levels, shift, scales, *offsets), shift, order=order)
 
 
 def _shift(graph: Graph, scaling: Scaling, x: Var, *balance: Var) -> Var:
