@@ -14,6 +14,8 @@ RUNS = [
     ("gqa-positions", ""),
     ("gqa-total-from-mask", ""),
     ("gqa-window-0", ""),
+    ("matmul-bnb4", ""),
+    ("matmul-g-idx", ""),
     ("merged-decoder", ""),
     ("merged-decoder", "-with-past"),
     ("narrow-mask", ""),

@@ -6,6 +6,7 @@ import pytest
 from onnx_graphs import EXPORTS, imported, make_model, normal, run_ours, run_reference
 
 import tvm_qwen
+from checkpoint_files import Recorder
 from tvm_qwen.compiler.graph.weight_uses import weight_uses
 from tvm_qwen.numerics.modes import Grid
 
@@ -14,13 +15,14 @@ def codes(*shape):
     return np.random.default_rng(sum(shape)).integers(0, 256, shape, np.uint8)
 
 
-def product(name, bits, block, zeros=None, depth=80):
+def product(name, bits, block, zeros=None, depth=80, groups=None):
     blocks = -(-depth // block)
     constants = {
         f"{name}_b": codes(6, blocks, block * bits // 8),
         f"{name}_s": normal(1, 6 * blocks),
     }
     constants |= {} if zeros is None else {f"{name}_z": zeros}
+    constants |= {} if groups is None else {f"{name}_g": np.int32(groups)}
     operator = f"com.microsoft.MatMulNBits<K={depth}, N=6, bits={bits}, block_size={block}>"
     return f"{name} = {operator}(x, {', '.join(constants)})", constants
 
@@ -34,7 +36,9 @@ def lookup(name, data, zeros=None):
 
 
 INPUTS = {"x": normal(0, 3, 80), "i": np.array([4, -2, 0])}
+ZEROS, SHUFFLED = np.arange(18, dtype=np.float32) % 16, normal(4, 80).argsort() // 32
 CASES = {
+    "shuffled": (product("shuffled", 4, 32, ZEROS, groups=SHUFFLED), Grid(4, 32, True)),
     "plain": (product("plain", 4, 32), Grid(4, 32)),
     "zeros": (product("zeros", 4, 64, codes(6)), Grid(4, 64, True)),
     "short": (product("short", 4, 16, codes(18)), Grid(4, 16, True)),
@@ -59,6 +63,17 @@ def test_the_files_grid_is_known(name):
 def test_zero_points_between_codes_give_no_grid():
     body, constants = product("y", 4, 32, normal(3, 18) + 8)
     assert grids(imported(make_model(body, INPUTS, constants))) == [None]
+
+
+def test_uneven_groups_give_no_grid():
+    body, constants = product("y", 4, 32, ZEROS, groups=np.arange(80) % 3)
+    assert grids(imported(make_model(body, INPUTS, constants))) == [None]
+
+
+def test_packed_zero_points_that_onnx_runtime_ignores_are_noted():
+    progress = Recorder()
+    tvm_qwen.load(EXPORTS.parent / "cases" / "matmul-g-idx", progress=progress)
+    assert "g_idx and packed zero points" in progress.notes[0]
 
 
 def test_int4_computes_with_the_files_own_weights():

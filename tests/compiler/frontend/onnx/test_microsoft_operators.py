@@ -50,12 +50,20 @@ def total_from_mask(width, **sizes):
     return COUNTING + body, inputs, constants | {"axis": np.array([1]), "one": np.int32([1])}
 
 
-def n_bits(bits, zeros=None):
+def n_bits(bits, zeros=None, groups=None):
     constants = {"b": codes(5, 3, 2 * bits), "s": normal(5, 15) / 2**bits, "bias": BIAS[:5]}
     constants |= {} if zeros is None else {"z": zeros}
     operator = f"com.microsoft.MatMulNBits<K=40, N=5, bits={bits}, block_size=16>"
-    z = '""' if zeros is None else "z"
-    return f'y = {operator}(x, b, s, {z}, "", bias)', {"x": X}, constants
+    constants |= {} if groups is None else {"g": np.int32(groups)}
+    z, g = (name if name in constants else '""' for name in "zg")
+    return f"y = {operator}(x, b, s, {z}, {g}, bias)", {"x": X}, constants
+
+
+def bnb4(kind, depth, count, transposed=1):
+    constants = {"b": codes(-(-depth * count // 2)), "s": normal(5, -(-depth * count // 16))}
+    options = f"K={depth}, N={count}, block_size=16, quant_type={kind}, transB={transposed}"
+    inputs = {"x": X[..., : depth if transposed else count]}
+    return f"y = com.microsoft.MatMulBnb4<{options}>(x, b, s)", inputs, constants
 
 
 def simple(call, **constants):
@@ -177,6 +185,12 @@ GRAPHS = {
     "4-bit-float-zeros": n_bits(4, normal(6, 15) + 8),
     "8-bit": n_bits(8),
     "2-bit": n_bits(2),
+    "4-bit-groups": n_bits(4, codes(10), RNG.permutation(40) // 16),
+    "4-bit-groups-float-zeros": n_bits(4, normal(6, 15) + 8, RNG.permutation(40) // 16),
+    "4-bit-uneven-groups": n_bits(4, None, RNG.integers(3, size=40)),
+    "fp4": bnb4(0, 40, 6),
+    "nf4-odd": bnb4(1, 39, 5),
+    "nf4-untransposed": bnb4(1, 32, 7, 0),
     "gather-zeros": (
         "y = com.microsoft.GatherBlockQuantized<block_size=16>(b, i, s, z)",
         {"i": np.array([[4, -2, 0]])},

@@ -21,6 +21,20 @@ from tvm_qwen.compiler.graph.shapes import Shape
 from tvm_qwen.compiler.graph.weight import Quantized
 from tvm_qwen.system.arrays import Array
 
+# What the codes of bitsandbytes stand for, by `quant_type`: FP4, and then NF4.
+_BNB4_TABLES = (
+    [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+    [
+        -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ],
+)  # fmt: skip
+_UNUSED_ZEROS = (
+    "A MatMulNBits has both g_idx and packed zero points. As ONNX Runtime does on a CPU, we take "
+    "those to be 8, which they are not. To have them applied, store them as floats, or compile the "
+    "GPTQ checkpoint."
+)
+
 
 def _unpack(g: OnnxGraph, packed: Var, bits: int) -> Var:
     """The fields of each byte along the last axis, lowest first."""
@@ -72,10 +86,26 @@ def to_codes(
 
 
 def _expand_rows(
-    g: OnnxGraph, codes: Var, scales: Var, zeros: Var | None, bits: int, block: int
+    g: OnnxGraph,
+    codes: Var,
+    scales: Var,
+    zeros: Var | None,
+    bits: int,
+    block: int,
+    groups: Var | None = None,
 ) -> Var:
-    """Codes in blocks along the last axis. A constant matrix stays known by them too."""
-    rows = _expand(g, codes, scales, zeros, -1, block)
+    """Codes in blocks along the last axis, or else in the `groups` that are given for each.
+
+    A constant matrix stays known by them too.
+    """
+
+    def by_columns(setting: Var) -> Var:
+        if groups is None or not rank_of(setting):
+            return setting
+        return g.apply(Gather(1), setting, groups)
+
+    settings = by_columns(scales), None if zeros is None else by_columns(zeros)
+    rows = _expand(g, codes, *settings, -1, block if groups is None else 1)
     if not g.is_constant(rows) or rank_of(rows) != 2:
         return rows
     count, depth = shape_of(rows)
@@ -98,7 +128,8 @@ def _expand_rows(
         g.weight_of(g.cast(scales, "float32")).load,
         signed(zeros, shape_of(scales)) if (points != middle).any() else None,
     )
-    g.stored_as(rows, given)
+    if kept := given if groups is None else given.grouped_by(g.value(groups)):
+        g.stored_as(rows, kept)
     return rows
 
 
@@ -110,6 +141,7 @@ def _expand_packed(
     bits: int,
     block: int,
     depth: int | None = None,
+    groups: Var | None = None,
 ) -> Var:
     """Rows of packed codes, cut to `depth`. Without zero points, zero is the middle code."""
     outer = shape_of(packed)[:-1]
@@ -121,7 +153,7 @@ def _expand_packed(
         if dtype_of(zeros) == "uint8":
             zeros = g.slice(_unpack(g, zeros, bits), -1, 0, shape_of(scales)[-1])
     codes = g.slice(_unpack(g, packed, bits), -1, 0, depth)
-    return _expand_rows(g, codes, scales, zeros, bits, block)
+    return _expand_rows(g, codes, scales, zeros, bits, block, groups)
 
 
 @converts("MatMulNBits", domain=MICROSOFT, idle={"weight_prepacked": [0]})
@@ -140,11 +172,47 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,  # the least precision that the model allows
 ) -> Var:
+    packed = g.reshape(packed, [N, -1])
     if groups is not None:
-        raise UnsupportedError("its operand g_idx is not supported")
-    rows = _expand_packed(g, g.reshape(packed, [N, -1]), scales, zeros, bits, block_size, K)
+        groups = g.reshape(g.slice(groups, 0, 0, K), [K])  # it may be padded to whole blocks
+        if bits == 4 and zeros is not None and dtype_of(zeros) == "uint8":
+            _note_unused(g, _unpack(g, g.reshape(zeros, [N, -1]), bits), -(-K // block_size))
+            zeros = None
+    rows = _expand_packed(g, packed, scales, zeros, bits, block_size, K, groups)
     product = matmul(g, x, g.transpose(rows))
     return product if bias is None else g.apply(e.ADD, product, bias)
+
+
+def _note_unused(g: OnnxGraph, zeros: Var, blocks: int) -> None:
+    """The operator is ONNX Runtime's own, and its CPU kernel is what `validate` holds us to."""
+    is_idle = g.is_constant(zeros) and (g.value(zeros)[:, :blocks] == 8).all()
+    if not is_idle and _UNUSED_ZEROS not in g.notes:
+        g.notes.append(_UNUSED_ZEROS)
+
+
+@converts("MatMulBnb4", domain=MICROSOFT, idle={"training_mode": [0]})
+def matmul_bnb4(
+    g: OnnxGraph,
+    x: Var,
+    packed: Var,
+    scales: Var,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+) -> Var:
+    """The whole matrix [N, K] is one row of blocks, with the high nibble of each byte first."""
+    if quant_type not in range(len(_BNB4_TABLES)):
+        raise UnsupportedError(f"its attribute 'quant_type' = {quant_type} is not supported")
+    table = np.array(_BNB4_TABLES[quant_type], np.float32)
+    pairs = g.constant([(table[byte >> 4], table[byte & 15]) for byte in range(256)])
+    values = g.apply(Gather(), pairs, g.reshape(packed, [-(-N * K // 2)]))
+    values = g.slice(g.reshape(values, [-1]), 0, 0, N * K)
+    scales = g.reshape(scales, [-(-N * K // block_size)])
+    rows = g.reshape(_expand(g, values, scales, None, 0, block_size), [N, K])
+    return matmul(g, x, g.transpose(rows) if transB else rows)
 
 
 @converts("GatherBlockQuantized", domain=MICROSOFT)
