@@ -22,6 +22,7 @@ from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
 
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import OPTIONAL_FILES
+from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
 from tvm_qwen.compiler.frontend.checkpoint.sentence_modules import SentenceModules, module_files
 from tvm_qwen.compiler.frontend.checkpoint.tensors import INDEX_FILE, WHOLE_FILE, shard_names
 from tvm_qwen.compiler.frontend.gguf.parts import parts_of
@@ -157,6 +158,7 @@ class _Snapshot:
             raise InputError(_has_no_model(self.repo))
         # What is refused is refused before gigabytes are fetched.
         hidden_size = read_family(config, families).config().hidden_size
+        read_method(config)
         # The weights come last, so a cache that has them has the rest too.
         for name in itertools.chain(module_files(self.folder), OPTIONAL_FILES):
             self.fetch(name)

@@ -58,16 +58,24 @@ def is_checkpoint(model: Path) -> bool:
 def with_defaults(
     model: str | os.PathLike[str], flags: "CompileFlags", progress: Progress = SILENT
 ) -> "CompileFlags":
-    """Adds what a model sets for itself where the user did not: a GGUF file's numerics."""
+    """Adds what a model sets for itself where the user did not: a quantised file's numerics."""
     if "numerics" in flags or not (path := _description(os.fspath(model), progress)):
         return flags
-    if not is_gguf(path):
-        return flags
-
-    from tvm_qwen.compiler.frontend.gguf.files import GgufFiles
-
-    numerics = GgufFiles.open(path).default_numerics()
+    numerics = _own_numerics(path)
     return flags | {"numerics": numerics} if numerics else flags
+
+
+def _own_numerics(model: Path) -> str | None:
+    if is_gguf(model):
+        from tvm_qwen.compiler.frontend.gguf.files import GgufFiles
+
+        return GgufFiles.open(model).default_numerics()
+    if (config := model / "config.json").is_file():
+        from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
+
+        # It keeps integers of any width, and does not round to 4 bits what the file left alone.
+        return "int8" if read_method(config) else None
+    return None
 
 
 def _description(model: str, progress: Progress) -> Path | None:

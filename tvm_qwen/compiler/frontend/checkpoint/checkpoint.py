@@ -1,7 +1,7 @@
 """A checkpoint folder, with its tensors checked against its config."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,19 +14,22 @@ from tvm_qwen.compiler.frontend.checkpoint.generation_defaults import (
     GenerationDefaults,
     checkpoint_defaults,
 )
+from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
 from tvm_qwen.compiler.frontend.checkpoint.sentence_modules import SentenceModules
 from tvm_qwen.compiler.frontend.checkpoint.tensors import (
+    FLOAT_TYPES,
     SafeTensor,
     StoredTensor,
     TensorMatcher,
     stored_tensors,
 )
 from tvm_qwen.compiler.frontend.checkpoint.text_files import TEXT_FILES, read_text_files
-from tvm_qwen.compiler.graph.weight import Weight
+from tvm_qwen.compiler.graph.weight import Quantized, Weight
 from tvm_qwen.models.decoder import EMBEDDING, HEAD, ModelConfig
 from tvm_qwen.models.embedding import EmbeddingConfig
 from tvm_qwen.models.families import Families, read_family
 from tvm_qwen.models.family import Family
+from tvm_qwen.models.layers import Linear
 from tvm_qwen.numerics.modes import WeightUse
 from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
@@ -56,7 +59,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path, progress: Progress = SILENT, families: Families = ()) -> Self:
-        """Checks the config and every tensor's name, shape and type. Reads no weights."""
+        """Checks the config and every tensor's name, shape and type. Reads no matrices."""
         family = read_family(folder / "config.json", families)
         config = family.config()
         if family.remark:
@@ -64,20 +67,24 @@ class Checkpoint:
         modules = SentenceModules.find(folder, config.hidden_size, progress)
         defaults = checkpoint_defaults(folder, config.vocab_size, SILENT if modules else progress)
         adapter = Adapter.find(folder, family.weight_key)
-        tensors = stored_tensors(folder, family.weight_key)
+        method = read_method(folder / "config.json")
+        tensors: Mapping[str, StoredTensor] = stored_tensors(folder, family.weight_key)
+        if method:
+            tensors = method.weights(tensors, config.weight_shapes())
+        decoded = {each.dtype for each in tensors.values() if not isinstance(each, SafeTensor)}
+        types = (*FLOAT_TYPES, *sorted(decoded))
         match = _match_headless if modules else _match_weights
-        weights = match(folder, config, tensors)
+        weights, kinds = match(folder, config, tensors, types)
         if adapter:
             adapted = adapter.apply(tensors, config.tied)
             config = replace(config, tied=config.tied and not adapter.unties)
-            weights = match(folder, config, adapted)
+            weights, kinds = match(folder, config, adapted, types)
             progress.note(f"Merging the LoRA adapter of {adapter.fields.path} into the weights.")
         if modules:
             config, weights = replace(config, tied=True), weights | modules.weights
         texts = partial(read_text_files, folder, family)
-        return cls(
-            folder, family, config, defaults, weights, texts, modules.config if modules else None
-        )
+        embedding = modules.config if modules else None
+        return cls(folder, family, config, defaults, weights, texts, embedding, kinds)
 
     @classmethod
     def outline(cls, folder: Path, families: Families = ()) -> Self:
@@ -86,16 +93,15 @@ class Checkpoint:
         config = family.config()
         shapes = _checked_shapes(folder, config)
         is_bfloat = "bfloat16" in map(family.fields.get, ("dtype", "torch_dtype"))
-        weights = {
-            key: Weight(
-                key,
-                shape,
-                "float32",
-                partial(np.broadcast_to, np.float32(1 + n / len(shapes)), shape),
-                is_bfloat=is_bfloat,
-            )
-            for n, (key, shape) in enumerate(shapes.items())
-        }
+        method = read_method(folder / "config.json")
+        matrices = {EMBEDDING, HEAD, *(layer.key for layer in config.find(Linear))}
+        weights = {}
+        for n, (key, shape) in enumerate(shapes.items()):
+            value = 1 + n / len(shapes)
+            load = partial(np.broadcast_to, np.float32(value), shape)
+            given = method.outline(key, shape, value) if method and key in matrices else None
+            is_short = is_bfloat and not (method and key in matrices and method.covers(key))
+            weights[key] = Weight(key, shape, "float32", load, quantized=given, is_bfloat=is_short)
         defaults = checkpoint_defaults(folder, config.vocab_size, SILENT)
         return cls(folder, family, config, defaults, weights, lambda *_: {}, is_outline=True)
 
@@ -124,13 +130,14 @@ def _checked_shapes(folder: Path, config: ModelConfig) -> Mapping[str, tuple[int
 
 
 def _match_weights(
-    folder: Path, config: ModelConfig, tensors: Mapping[str, StoredTensor]
-) -> dict[str, Weight]:
-    matcher = TensorMatcher(tensors)
-    weights = {}
+    folder: Path, config: ModelConfig, tensors: Mapping[str, StoredTensor], types: Collection[str]
+) -> tuple[dict[str, Weight], dict[str, str]]:
+    """The weights, and as `Checkpoint.quantized_types`."""
+    matcher = TensorMatcher(tensors, types)
+    weights, parts = {}, {}
     for key, shape in _checked_shapes(folder, config).items():
         first = len(matcher.taken)
-        if ".experts." in key:
+        if ".experts." in key and key not in tensors:
             load = _claim_experts(matcher, key, shape)
         elif key == EMBEDDING and config.tied:
             load = _claim_tied(matcher, shape)
@@ -140,22 +147,38 @@ def _match_weights(
             stored.column_maxima if isinstance(stored := tensors.get(key), SafeTensor) else None
         )
         # What an adapter has changed is no longer as short as its file's type.
-        parts = matcher.taken[first:]
-        is_bfloat = all(isinstance(part, SafeTensor) and part.dtype == "BF16" for part in parts)
+        parts[key] = taken = [part for part in matcher.taken[first:] if part]
+        is_bfloat = all(isinstance(part, SafeTensor) and part.dtype == "BF16" for part in taken)
         weights[key] = Weight(
             key, shape, "float32", load, column_maxima=maxima, is_bfloat=is_bfloat
         )
     matcher.check(f"The tensors in {folder} do not fit its config.json")
-    return weights
+    kinds = {key: p.dtype for key in parts for p in parts[key] if p.dtype not in FLOAT_TYPES}
+    for key in kinds:
+        weights[key] = replace(weights[key], quantized=_integers(weights[key], parts[key]))
+    return weights, kinds
+
+
+def _integers(weight: Weight, parts: list[StoredTensor]) -> Quantized | None:
+    """`parts` are the weight's one tensor, a tied one's two copies, or one for each expert."""
+    if len(givens := [part.quantized for part in parts if part.quantized]) < len(parts):
+        return None
+    if len(parts[0].shape) < len(weight.shape):
+        return Quantized.stacked(givens, weight.shape[-1])
+    # A lookup reads a row in order.
+    is_usable = parts[0].shape == weight.shape and (
+        weight.name != EMBEDDING or givens[0].order is None
+    )
+    return givens[0] if is_usable else None
 
 
 def _match_headless(
-    folder: Path, config: ModelConfig, tensors: Mapping[str, StoredTensor]
-) -> dict[str, Weight]:
+    folder: Path, config: ModelConfig, tensors: Mapping[str, StoredTensor], types: Collection[str]
+) -> tuple[dict[str, Weight], dict[str, str]]:
     """An embedding model needs no head, though it may have been saved with one."""
     if EMBEDDING in tensors or not config.tied:
         tensors = {key: tensor for key, tensor in tensors.items() if key != HEAD}
-    return _match_weights(folder, replace(config, tied=True), tensors)
+    return _match_weights(folder, replace(config, tied=True), tensors, types)
 
 
 def _claim_experts(matcher: TensorMatcher, key: str, shape: tuple[int, ...]) -> Callable[[], Array]:

@@ -1,5 +1,7 @@
 """The tensors in a folder's safetensors files, and how they match those that a config implies."""
 
+import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,21 +9,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name "bfloat16".
+import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, names such as "bfloat16".
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from tvm_qwen.compiler.graph.weight import Quantized
 from tvm_qwen.models.decoder import EMBEDDING, HEAD
 from tvm_qwen.models.family import Family
 from tvm_qwen.models.fields import Fields, blob_folders, check_readable, is_below
 from tvm_qwen.system.arrays import Array
-from tvm_qwen.system.errors import InputError
+from tvm_qwen.system.errors import InputError, reading
 
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _CACHED_ELEMENTS = 1 << 18
 MAX_SHARDS = 4096
 FLOAT_TYPES = ("BF16", "F16", "F32")
+_NUMPY_TYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)},
+}
 Keys = Callable[[str], str | None]
 """As `Family.weight_key`."""
 
@@ -39,13 +49,24 @@ class StoredTensor(ABC):
     @abstractmethod
     def read(self) -> Array: ...
 
+    @property
+    def quantized(self) -> Quantized | None:
+        """The integers and scales that `read` multiplies out, if a tile could hold them."""
+        return None
 
+
+@dataclass(frozen=True)
 class SafeTensor(StoredTensor):
+    offset: int
+
     def read(self) -> Array:
-        # The file is mapped anew for each tensor, so its pages do not stay resident.
-        with _mapped(self.path) as file:
-            values: Array = file.get_tensor(self.key)
-        return values
+        """The library gives NumPy no 8-bit floats, and would parse the header for each tensor."""
+        size = math.prod(self.shape)
+        with reading(self.path):
+            values = np.fromfile(self.path, _NUMPY_TYPES[self.dtype], size, offset=self.offset)
+        if values.size < size:
+            raise InputError(f"{self.path} is cut short or damaged. Download it again.")
+        return values.reshape(self.shape)
 
     def column_maxima(self) -> Array:
         """A matrix's largest magnitudes, in float32. Sizes are ordered as their bits are."""
@@ -79,9 +100,13 @@ def add_once(tensors: dict[str, Any], key: str, tensor: StoredTensor) -> None:
 
 
 def tensors_in(path: Path) -> list[SafeTensor]:
-    with _mapped(path) as file:
-        headers = ((key, file.get_slice(key)) for key in file.offset_keys())
-        return [SafeTensor(path, key, tuple(h.get_shape()), h.get_dtype()) for key, h in headers]
+    with _mapped(path) as file, path.open("rb") as raw:  # the library has checked the header
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        entries = ((key, header[key]) for key in file.offset_keys())
+        return [
+            SafeTensor(path, key, tuple(e["shape"]), e["dtype"], raw.tell() + e["data_offsets"][0])
+            for key, e in entries
+        ]
 
 
 def shard_names(index: Path) -> list[str]:
