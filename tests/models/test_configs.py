@@ -67,7 +67,6 @@ def test_windows_files_mean_the_same(encoding, tmp_path):
         ("qwen3", "model_type", "gpt2"),
         ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
         ("qwen3", "auto_map", {"AutoModelForCausalLM": "mine.Model"}),
-        ("qwen3", "quantization_config", {"quant_method": "fp8"}),
         ("qwen3", "hidden_act", "gelu"),
         ("qwen3", "is_causal", False),
         ("qwen3", "mlp_bias", True),

@@ -20,7 +20,6 @@ FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`
 _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 # field: (the value at which it does nothing, why another is refused)
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "quantization_config": ({}, "quantised checkpoints are not read. Use the original one"),
     "per_layer_config": ({}, "all layers must have the same sizes"),
     "is_causal": (True, "only causal attention is supported"),
     "is_encoder_decoder": (False, "only decoders are supported"),
