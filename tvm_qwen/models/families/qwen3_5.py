@@ -176,7 +176,7 @@ class Qwen35(Family):
 
 class Qwen35WithVision(TextOnly, Qwen35):
     model_type = "qwen3_5"
-    left_out = ("model.visual.", "visual.")
+    left_out = ("model.visual.", "visual.", "vision_tower.")  # the last is MLX's name
 
 
 FAMILIES = [Qwen35, Qwen35WithVision]

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import tvm_qwen
 from checkpoint_files import ABSENT, CHECKPOINTS, Recorder, copy_of, edit_json, edit_tensors
+from family_files import FAMILIES
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
 from tvm_qwen.compiler.frontend.checkpoint.tensors import tensors_in
@@ -55,8 +56,9 @@ def test_a_matrix_is_what_its_own_library_dequantises(path, tmp_path):
         (tmp_path / "config.json").write_text(file.metadata()["config"])
     stored = {tensor.key: tensor for tensor in tensors_in(path)}
     probe, expected = (stored.pop(key).read() for key in ("probe", "expected"))
+    any_model = read_family(CASES / "gptq" / "config.json").config()
 
-    [(key, weight)] = read_method(tmp_path / "config.json").weights(stored, ()).items()
+    [(key, weight)] = read_method(tmp_path / "config.json").weights(stored, any_model).items()
 
     assert key == "layer.weight"
     assert (weight.quantized is None) == bool(re.search("fp|nf4", path.stem))
@@ -282,6 +284,34 @@ def test_a_damaged_tensor_is_named(name, part, tensor, message, tmp_path):
     edit_tensors(folder := copied(name, tmp_path), lambda _: {f"{UP}.{part}": tensor})
     with pytest.raises(InputError, match=message):
         Checkpoint.open(folder).load(f"{UP}.weight")
+
+
+@pytest.mark.parametrize("source", sorted(FAMILIES.iterdir()), ids=lambda path: path.name)
+def test_what_mlx_does_to_a_family_s_other_tensors_is_undone(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+
+    def as_mlx_saves(tensors):
+        changes = {k: t.swapaxes(1, 2).copy() for k, t in tensors.items() if t.shape[1:-1] == (1,)}
+        if source.name == "qwen3_5":
+            norms = [k for k in tensors if k.endswith("norm.weight") and "linear_attn" not in k]
+            changes |= {key: np.float32(tensors[key]) + 1 for key in norms}
+        return changes
+
+    edit_tensors(folder, as_mlx_saves)
+    edit_json(folder / "config.json", {"quantization": {"bits": 4, "group_size": 64}})
+    original, model = Checkpoint.open(source), Checkpoint.open(folder)
+    for key in original.weights:
+        np.testing.assert_allclose(model.load(key), original.load(key), 0, 1e-6)
+
+
+def test_a_tied_head_with_other_codes_than_the_embedding_is_refused(tmp_path):
+    def head(tensors):
+        names = ("weight", "scales", "biases")
+        return {f"lm_head.{n}": tensors[f"model.embed_tokens.{n}"][::-1].copy() for n in names}
+
+    edit_tensors(folder := copied("mlx", tmp_path), head)
+    with pytest.raises(InputError, match="ties them"):
+        Checkpoint.open(folder).weights[EMBEDDING].quantized.levels()
 
 
 def test_mlx_s_two_fields_must_agree(tmp_path):

@@ -70,9 +70,9 @@ class Checkpoint:
         method = read_method(folder / "config.json")
         tensors: Mapping[str, StoredTensor] = stored_tensors(folder, family.weight_key)
         if method:
-            tensors = method.weights(tensors, config.weight_shapes())
+            tensors = method.weights(tensors, config)
         decoded = {each.dtype for each in tensors.values() if not isinstance(each, SafeTensor)}
-        types = (*FLOAT_TYPES, *sorted(decoded))
+        types = (*FLOAT_TYPES, *sorted(decoded.difference(FLOAT_TYPES)))
         match = _match_headless if modules else _match_weights
         weights, kinds = match(folder, config, tensors, types)
         if adapter:
@@ -165,11 +165,16 @@ def _integers(weight: Weight, parts: list[StoredTensor]) -> Quantized | None:
         return None
     if len(parts[0].shape) < len(weight.shape):
         return Quantized.stacked(givens, weight.shape[-1])
+    given = givens[0]
     # A lookup reads a row in order.
-    is_usable = parts[0].shape == weight.shape and (
-        weight.name != EMBEDDING or givens[0].order is None
-    )
-    return givens[0] if is_usable else None
+    if parts[0].shape != weight.shape or (weight.name == EMBEDDING and given.order is not None):
+        return None
+
+    def levels_if_equal() -> Array:
+        weight.load()  # which compares the copies
+        return given.levels()
+
+    return replace(given, levels=levels_if_equal) if parts[1:] else given
 
 
 def _match_headless(

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tvm_qwen.compiler.frontend.checkpoint.tensors import StoredTensor, finite
-from tvm_qwen.compiler.graph.ops.fixed import chunks
 from tvm_qwen.compiler.graph.weight import Quantized
 from tvm_qwen.numerics.formats import GROUP_SIZES
 from tvm_qwen.numerics.numbers import padded
@@ -17,6 +16,7 @@ from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 
 Load = Callable[[], Array]
+_ROWS_AT_ONCE = 64  # whose temporaries stay in cache
 
 
 class Spacing(NamedTuple):
@@ -74,7 +74,7 @@ def by_blocks(settings: Array, block: tuple[int, ...], shape: tuple[int, ...]) -
 
 @dataclass(frozen=True)
 class Computed(StoredTensor):
-    """Codes that no tile multiplies."""
+    """Codes that no tile multiplies, or a tensor that its library has rearranged."""
 
     load: Load
 
@@ -134,7 +134,8 @@ class EvenCodes(StoredTensor):
         steps: list[tuple[np.ufunc, Array]] = [(np.subtract, zeros), (np.multiply, scales)]
         steps += [(np.add, self.offsets())] if self.offsets else []
         groups = self._groups
-        for rows in chunks(values):
+        for start in range(0, self.shape[-2], _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
             part = values[..., rows, :]
             for step, settings in steps:
                 step(part, settings[..., rows, :].take(groups, -1), out=part)

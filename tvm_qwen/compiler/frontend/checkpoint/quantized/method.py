@@ -9,14 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 from tvm_qwen.compiler.frontend.checkpoint.quantized.codes import EvenCodes, Spacing
 from tvm_qwen.compiler.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor
 from tvm_qwen.compiler.graph.weight import Quantized
-from tvm_qwen.models.decoder import EMBEDDING, HEAD
+from tvm_qwen.models.decoder import EMBEDDING, HEAD, ModelConfig
 from tvm_qwen.models.fields import Fields
 from tvm_qwen.system.errors import InputError
 
 # The methods' names for a list of the modules that stay in floats.
 _EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "ignore")
 # We round activations and the cache by scales of our own, if at all.
-_RUN_TIME = re.compile(r"(input|output|activation|kv|[qkv])_(scale|zero_point)(_ub)?$")
+_RUN_TIME = re.compile(r"[._](input|output|activation|kv|[qkv])_(scale|zero_point)(_ub)?$")
 
 
 class Setting(NamedTuple):
@@ -134,9 +134,10 @@ class Method(ABC):
         return EvenCodes.outline(self.fields.path, shape, spacing, scale).quantized
 
     def weights(
-        self, stored: Mapping[str, StoredTensor], expected: Collection[str]
+        self, stored: Mapping[str, StoredTensor], config: ModelConfig
     ) -> dict[str, StoredTensor]:
-        """`stored`, with one tensor for each quantised weight. `expected` has the model's keys."""
+        """`stored`, with one tensor for each quantised weight."""
+        expected = config.weight_shapes()
         tensors = {key: tensor for key, tensor in stored.items() if not _RUN_TIME.search(key)}
         for key, codes in stored.items():
             if key not in tensors or not self.holds_codes(parts := Parts(tensors, key, codes)):

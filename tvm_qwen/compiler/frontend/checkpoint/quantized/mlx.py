@@ -1,11 +1,12 @@
 """MLX: `weight` [..., N, K·bits/32], and `scales` and `biases` [..., N, groups]."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
 from tvm_qwen.compiler.frontend.checkpoint.quantized.codes import (
+    Computed,
     EvenCodes,
     Spacing,
     floats,
@@ -19,7 +20,9 @@ from tvm_qwen.compiler.frontend.checkpoint.quantized.method import (
     require_shape,
 )
 from tvm_qwen.compiler.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor
+from tvm_qwen.models.decoder import ModelConfig
 from tvm_qwen.models.fields import Fields
+from tvm_qwen.models.layers import RmsNorm
 
 
 class Mlx(Method):
@@ -76,12 +79,28 @@ class Mlx(Method):
         )
 
     def weights(
-        self, stored: Mapping[str, StoredTensor], expected: Collection[str]
+        self, stored: Mapping[str, StoredTensor], config: ModelConfig
     ) -> dict[str, StoredTensor]:
-        """MLX stacks the experts, under a name of its own."""
+        """MLX stacks the experts under a name of its own, and puts a convolution's taps second."""
         renamed = {key.replace(".switch_mlp.", ".experts."): each for key, each in stored.items()}
-        return super().weights(renamed, expected)
+        tensors = super().weights(renamed, config)
+        turned = {
+            key: shape
+            for key, shape in config.weight_shapes().items()
+            if shape[1:-1] == (1,) and key in tensors and tensors[key].shape == (*shape[::2], 1)
+        }
+        tensors |= {key: _restored(tensors[key], shape) for key, shape in turned.items()}
+        # Along with Qwen3.5's convolutions it changes its norms, by adding their 1. Gemma's stay.
+        if any(".conv1d." in key for key in turned):
+            for norm in config.find(RmsNorm):
+                if norm.offset and (key := f"{norm.path}.weight") in tensors:
+                    tensors[key] = _restored(tensors[key], tensors[key].shape, norm.offset)
+        return tensors
 
     def _settings(self, module: str) -> Fields:
         is_plain = isinstance(self.fields.get(module, True), bool)
         return self.fields if is_plain else self.fields.section(module)
+
+
+def _restored(tensor: StoredTensor, shape: tuple[int, ...], added: float = 0) -> StoredTensor:
+    return Computed.of(tensor, shape, tensor.dtype, lambda: floats(tensor).reshape(shape) - added)
