@@ -50,7 +50,7 @@ class CompileFlags(TypedDict, total=False):
     numerics: Annotated[
         str,
         _option(
-            "how MatMul is computed (default: fixed, fp32 for a chip, or by a GGUF file's type)",
+            "how MatMul is computed (default: fixed, fp32 for a chip, or by a quantised file)",
             choices=NUMERICS,
         ),
     ]

@@ -1,5 +1,6 @@
 """Finds what a MODEL argument names: an ONNX or GGUF file, a checkpoint folder or a hub id."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -70,11 +71,13 @@ def _own_numerics(model: Path) -> str | None:
         from tvm_qwen.compiler.frontend.gguf.files import GgufFiles
 
         return GgufFiles.open(model).default_numerics()
-    if (config := model / "config.json").is_file():
+    if model.is_dir():
         from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
 
-        # It keeps integers of any width, and does not round to 4 bits what the file left alone.
-        return "int8" if read_method(config) else None
+        # Opening the checkpoint says what is wrong, unless the hub has an ONNX file in its place.
+        with contextlib.suppress(InputError):
+            # It keeps integers of any width, and does not round to 4 bits what the file left alone.
+            return "int8" if read_method(model / "config.json") else None
     return None
 
 
