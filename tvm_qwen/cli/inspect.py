@@ -37,6 +37,8 @@ def execute(args: Namespace, console: Console) -> int:
             f"{counted(facts['max_batch'], 'sequence')} of up to {facts['max_length']:,} tokens, "
             f"in {counted(facts['cache_blocks'], 'cache block')} of {facts['block_tokens']}"
         )
+        if slots := facts.get("state_slots"):
+            console.print(f"Recurrent state in {slots} slots")
     if embedding := found.extras.get("embedding"):
         console.print(f"An embedding model, pooled by {', '.join(embedding['pooling'])}")
     for header, rows in _tables(found, kernels=args.kernels).items():

@@ -10,7 +10,7 @@ _CONTENTS = {
     "monitor": "the call under way, and the profile",
     "stacks": "a stack and its guard for each hart",
     "io": "inputs and outputs",
-    "state": "the KV cache",
+    "state": "the KV cache, and any recurrent state",
     "workspace": "intermediate tensors",
 }
 
