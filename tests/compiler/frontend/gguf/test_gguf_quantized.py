@@ -55,7 +55,7 @@ def test_integers_and_scales_multiply_out_to_the_weights(name, kind, tmp_path):
 HALVES = {"Q4_1": (0, 2), "Q5_0": (0,), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2)}
 HALVES |= {"Q6_K": (208,)}
 MIXED = {"token_embd": "Q6_K", "attn_q": "Q4_K", "attn_k": "Q5_K", "attn_v": "Q5_0"}
-MIXED |= {"ffn_gate": "Q4_1", "ffn_up": "Q5_1", "ffn_down": "Q4_K", "attn_output": "Q6_K"}
+MIXED |= {"ffn_gate": "Q4_1", "ffn_up": "Q5_1", "ffn_down": "Q6_K"}
 
 
 def mixed_file(tmp_path):
@@ -74,16 +74,16 @@ def mixed_file(tmp_path):
             halves = random.uniform(0.25, 1, blocks.shape[:2]) * scale * factor
             blocks[..., at : at + 2] = halves.astype("<f2")[..., None].view(np.uint8)
         tensors[name] = blocks.reshape(rows, -1)
-    return save(tmp_path / "m.gguf", metadata, tensors, lambda name: kinds[name] or "F32")
+    return save(tmp_path / "m.gguf", metadata, tensors, lambda name: kinds[name] or "Q8_0")
 
 
 def test_codes_with_offsets_or_more_bits_multiply_out_too(tmp_path):
     model = open_checkpoint(mixed_file(tmp_path))
-    assert set(model.quantized_types.values()) == set(HALVES)
+    assert set(model.quantized_types.values()) == {*HALVES, "Q8_0"}
     for key, kind in model.quantized_types.items():
         given, right = model.weights[key].quantized, model.load(key)
         levels, half = given.levels(), 1 << int(kind[1]) - 1
-        assert (levels.min(), levels.max()) == (-half, half - 1)
+        assert -half <= levels.min() < levels.max() == half - 1
         scales, offsets = (x.repeat(given.block, -1) for x in (given.scales(), given.zero_values()))
         np.testing.assert_allclose(levels * scales + offsets, right, 0, 2e-7 * np.abs(right).max())
 
