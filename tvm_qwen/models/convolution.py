@@ -20,8 +20,8 @@ class CausalConvolution(Layer):
     has_bias: bool = False
 
     def weights(self) -> Shapes:
-        bias = {f"{self.path}.bias": (self.channels,)} if self.has_bias else {}
-        return {f"{self.path}.weight": (self.channels, 1, self.taps)} | bias
+        bias: Shapes = {f"{self.path}.bias": (self.channels,)} if self.has_bias else {}
+        return {f"{self.path}.weight": (self.channels, 1, self.taps), **bias}
 
     def build(self, graph: Builder, x: Value) -> Value:
         weights = graph.apply("permute_dims", graph.weight(f"{self.path}.weight"), axes=(2, 1, 0))

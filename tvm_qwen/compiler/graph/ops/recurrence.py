@@ -91,7 +91,7 @@ def each_row(state: Operand, slots: Operand, part: Expr) -> Iterator[tuple[Expr,
     """Yields the rows in order, each with a slot whose `part` holds its past, to be updated."""
     with loop("row", slots.shape[0]) as row:
         slot = let("slot", checked_index(slots[[row, 1]], state.shape[0]))
-        with T.If(slots[[row, 0]] == AFRESH):
+        with T.If(slots[[row, 0]] <= AFRESH):
             with T.Then():
                 clear(state, [slot, part])
             with T.Else(), T.If(slots[[row, 0]] != slots[[row, 1]]), T.Then():
