@@ -79,12 +79,11 @@ class Simulation:
 
     def execute(self, plan):
         rows, picks = [*zip(plan.owners, plan.positions, plan.token_ids, strict=True)], plan.picks
-        lengths = [len(sequence.tokens) for sequence in plan.running]
         for _ in range(plan.steps):
             self.rows += len(rows)
             prefixes = [
                 self.compute(
-                    plan.block_table[owner], at, turned(token, lengths[owner], self.switch)
+                    plan.block_table[owner], at, turned(token, plan.lengths[owner], self.switch)
                 )
                 for owner, at, token in rows
             ]

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tvm_qwen
@@ -46,6 +47,11 @@ def test_each_sequence_of_a_batch_switches_at_its_own_time(package):
     lengths = [34, 42, 39, 41, 36]
     answers = tvm_qwen.generate(package, [TEXT[:n] for n in lengths], greedy(12))
     assert [list(each.token_ids) for each in answers] == [TEXT[n : n + 12] for n in lengths]
+
+
+def test_validate_follows_each_sequence_to_its_side_of_the_switch(package):
+    inputs = {"input_ids": np.array([TEXT[:45]])}
+    assert tvm_qwen.validate(package, inputs=inputs, reference=PHI3).verdict == "PASS"
 
 
 def test_the_engine_reuses_a_prefix_only_on_its_side_of_the_switch(package):

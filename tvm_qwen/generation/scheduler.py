@@ -47,6 +47,8 @@ class Plan:
     steps: int = 1
     # Every row is a token that has just been drawn.
     is_decoding: bool = False
+    # The tokens of each of `running`, with those that a later request reads.
+    lengths: list[int] = field(default_factory=list)
     # For each of `running`, if the model has recurrent state.
     routes: list[SlotRoute] = field(default_factory=list)
 
@@ -185,6 +187,7 @@ class Scheduler:
         plan.positions += range(start, sequence.computed)
         plan.owners += [len(plan.running)] * len(tokens)
         plan.running.append(sequence)
+        plan.lengths.append(len(sequence.tokens))
         plan.block_table.append([block.index for block in allocation.blocks])
         if is_read := sequence.computed == len(sequence.tokens):
             plan.picks.append(len(plan.token_ids) - 1)

@@ -85,7 +85,7 @@ class TokenLoop:
             picks=plan.picks,
             blocks=enumerate(plan.block_table),
             routes=enumerate(plan.routes),
-            lengths=enumerate(len(sequence.tokens) for sequence in plan.running),
+            lengths=enumerate(plan.lengths),
         )
         if plan.picks:
             address = self._monitor.address + MONITOR.size + 8 * trace_words

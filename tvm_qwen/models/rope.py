@@ -81,7 +81,7 @@ class LongRope:
     original_length: int
 
     def frequencies(self, periods: Floats, theta: float) -> Floats:
-        return np.reciprocal(np.array(self.factors, np.float32) * periods)
+        return np.asarray(np.reciprocal(np.array(self.factors, np.float32) * periods), np.float32)
 
 
 RopeScaling = Interpolation | Yarn | Llama3 | LongRope

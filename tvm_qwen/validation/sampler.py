@@ -50,6 +50,7 @@ def check_sampler(guest: Guest, first_token: int, progress: Progress) -> Sampler
         progress.advance("Checking the sampler", seed, len(trials), name)
         sequence = scheduler.Sequence(seen, limit=0)
         plan = scheduler.Plan([first_token], [0], [0], [sequence], [[0]], [0], steps)
+        plan.lengths = [steps]
         loop.start(plan, settings, [seed])
         tokens = [drawn for (drawn,), _ in iter(partial(loop.receive, SILENT), None)]
         failure = _wrong_end(tokens, steps, model.defaults["end_ids"])

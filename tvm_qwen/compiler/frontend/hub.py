@@ -18,7 +18,6 @@ from huggingface_hub import (
     hf_hub_url,
 )
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
 
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import OPTIONAL_FILES
@@ -70,7 +69,6 @@ def download_description(hub_id: str, progress: Progress) -> Path:
 def _fetch_gguf(hub_id: str, progress: Progress) -> Path | None:
     """None if the id has no tag, and the repository has other weights or no GGUF model."""
     repo, is_tagged, tag = hub_id.partition(":")
-    validate_repo_id(repo)
     try:
         commits, failure = _hub_files(repo), None
     except (HTTPError, OSError) as error:
