@@ -314,6 +314,14 @@ def test_a_tied_head_with_other_codes_than_the_embedding_is_refused(tmp_path):
         Checkpoint.open(folder).weights[EMBEDDING].quantized.levels()
 
 
+@pytest.mark.parametrize("name", METHODS)
+def test_codes_with_no_config_are_refused_by_that_field(name, tmp_path):
+    fields = dict.fromkeys(("quantization_config", "quantization"), ABSENT)
+    edit_json((folder := copied(name, tmp_path)) / "config.json", fields)
+    with pytest.raises(InputError, match='"quantization_config" is missing'):
+        Checkpoint.open(folder)
+
+
 def test_mlx_s_two_fields_must_agree(tmp_path):
     edit_json((folder := copied("mlx", tmp_path)) / "config.json", {"quantization": {"bits": 8}})
     with pytest.raises(InputError, match="Keep one"):

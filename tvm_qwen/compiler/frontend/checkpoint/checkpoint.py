@@ -14,7 +14,7 @@ from tvm_qwen.compiler.frontend.checkpoint.generation_defaults import (
     GenerationDefaults,
     checkpoint_defaults,
 )
-from tvm_qwen.compiler.frontend.checkpoint.quantized import read_method
+from tvm_qwen.compiler.frontend.checkpoint.quantized import decoded, read_method
 from tvm_qwen.compiler.frontend.checkpoint.sentence_modules import SentenceModules
 from tvm_qwen.compiler.frontend.checkpoint.tensors import (
     FLOAT_TYPES,
@@ -67,12 +67,9 @@ class Checkpoint:
         modules = SentenceModules.find(folder, config.hidden_size, progress)
         defaults = checkpoint_defaults(folder, config.vocab_size, SILENT if modules else progress)
         adapter = Adapter.find(folder, family.weight_key)
-        method = read_method(folder / "config.json")
-        tensors: Mapping[str, StoredTensor] = stored_tensors(folder, family.weight_key)
-        if method:
-            tensors = method.weights(tensors, config)
-        decoded = {each.dtype for each in tensors.values() if not isinstance(each, SafeTensor)}
-        types = (*FLOAT_TYPES, *sorted(decoded.difference(FLOAT_TYPES)))
+        tensors = decoded(folder / "config.json", stored_tensors(folder, family.weight_key), config)
+        others = {each.dtype for each in tensors.values() if not isinstance(each, SafeTensor)}
+        types = (*FLOAT_TYPES, *sorted(others.difference(FLOAT_TYPES)))
         match = _match_headless if modules else _match_weights
         weights, kinds = match(folder, config, tensors, types)
         if adapter:
