@@ -92,7 +92,8 @@ def _unnamed_rows(entry: Entry, definitions: Definitions) -> Iterator[tuple[int,
     # By a place: the call that stored its values in the model's own order, and where.
     stored: dict[Place, tuple[int | None, Place]] = {}
     for index, places in enumerate(definitions.places[entry.name]):
-        call, read, written = entry.calls[index], places[0], places[-1]
+        # kernels.json gives each place as a list.
+        call, read, written = entry.calls[index], (*places[0],), (*places[-1],)
         steps = list(steps_of(definitions.functions[call.kernel]).values())
         source, (arena, offset) = stored.get(read, (None, read))
         if (
