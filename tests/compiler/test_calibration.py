@@ -1,25 +1,25 @@
 import shutil
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tvm_qwen
+from checkpoint_files import edit_tensors
 from command_line import CHECKPOINT, DATA
 from tvm_qwen.api.cache_key import CacheKey
 from tvm_qwen.compiler import calibration
-from tvm_qwen.compiler.calibration import Importances
 from tvm_qwen.compiler.extensions import Extensions
-from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.pipeline import design, read
-from tvm_qwen.models.decoder import NumpyModel
+from tvm_qwen.numerics.layout import Stream
 from tvm_qwen.numerics.scale_search import best_scales
-from tvm_qwen.package.importances import IMPORTANCES, importance_files
+from tvm_qwen.package.fitted import read_fitted
 from tvm_qwen.system.progress import SILENT
 
 MIXTURE = DATA / "checkpoints" / "qwen3-moe"
 FLAGS = {"numerics": "int4", "target": "host", "harts": 1, "max_length": 96, "chunk_rows": 16}
+UP = "model.layers.1.mlp.up_proj.weight"
 
 
 class Notes(list):
@@ -63,76 +63,111 @@ def test_weights_that_fit_four_bits_are_kept(scale, cost):
     assert weighted_error(groups, best_scales(groups, np.full(32, cost), np.rint), 1) == 0
 
 
-def test_an_importance_is_a_features_mean_square():
-    checkpoint, ids, seen = Checkpoint.open(CHECKPOINT), list(range(100)), {}
-    NumpyModel(checkpoint, seen.__setitem__).forward(ids)
-    found = Importances(checkpoint, ids, SILENT)
-    for matrix, source in {
-        "self_attn.o_proj": "self_attn.mixed",
-        "mlp.down_proj": "mlp.gated",
-    }.items():
-        squares = np.square(seen[f"model.layers.1.{source}"]).reshape(100, -1).mean(axis=0)
-        wanted = (100 * squares / np.median(squares) + 4) / 104
-        assert found[f"model.layers.1.{matrix}.weight"].astype(float) == pytest.approx(
-            wanted, 1 / 8
-        )
+def compiled(model, output, **flags):
+    return tvm_qwen.compile(tvm_qwen.load(model, **FLAGS | flags), output).package
 
 
-def test_another_hosts_sums_change_no_byte():
-    @dataclass
-    class Nudged:
-        config: object
+def is_as_compiled(package, model):
+    result = tvm_qwen.validate(package, reference=model)
+    return not any(output.failure for output in result.as_compiled)
 
-        def load(self, key):
-            weight = checkpoint.load(key)
-            return weight * np.random.default_rng(0).normal(1, 1e-14, weight.shape)
 
-    checkpoint = Checkpoint.open(MIXTURE)
-    ours, theirs = (
-        importance_files(Importances(each, list(range(60)), SILENT))
-        for each in (checkpoint, Nudged(checkpoint.config))
+def digests(model, **flags):
+    return {key: each.digest for key, each in planned(model, **flags).fitted.items()}
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    return compiled(CHECKPOINT, tmp_path_factory.mktemp("calibrated") / "p")
+
+
+def test_calibration_brings_the_logits_nearer(package, tmp_path):
+    bare = shutil.copytree(CHECKPOINT, tmp_path / "m", ignore=shutil.ignore_patterns("tokenizer*"))
+    ours, plain = (
+        tvm_qwen.validate(each, reference=CHECKPOINT)
+        for each in (package, compiled(bare, tmp_path / "p"))
     )
-    assert ours == theirs
+    assert ours.verdict == "PASS"
+    assert ours.outputs[0].mean_kl < 0.8 * plain.outputs[0].mean_kl
 
 
-def test_an_expert_that_no_token_reached_goes_by_the_others():
-    checkpoint = Checkpoint.open(MIXTURE)
-    model, found = NumpyModel(checkpoint), Importances(checkpoint, [5], SILENT)
-    model.forward([5])
-    path, ((reached, *_),) = next(iter(model.routes.items()))
-    idle = np.setdiff1d(range(len(found[f"{path}.experts.up_proj.weight"])), model.routes[path])[0]
-    up, down = (found[f"{path}.experts.{n}_proj.weight"].astype(float) for n in ("up", "down"))
-    assert np.corrcoef(up[idle], up[reached])[0, 1] > 0.98
-    assert set(down[idle]) == {1} != set(down[reached])
+def test_calibrating_again_gives_the_same_weights(package):
+    assert digests(CHECKPOINT) == {key: each.digest for key, each in read_fitted(package).items()}
 
 
-def test_validate_rounds_by_the_importances_of_the_users_text(tmp_path, monkeypatch):
-    (tmp_path / "text.txt").write_text("A text of the user's own.\n" * 9)
-    flags = FLAGS | {"calibration": tmp_path / "text.txt"}
-    package = tvm_qwen.compile(tvm_qwen.load(CHECKPOINT, **flags), tmp_path / "p").package
-    (tmp_path / "text.txt").write_text("A text of the user's own.\n" * 9, "utf-16", newline="\r\n")
-    again, built_in = (importance_files(planned(CHECKPOINT, **f).importance) for f in (flags, {}))
-    assert package.read_file(IMPORTANCES) == again[IMPORTANCES] != built_in[IMPORTANCES]
+def test_validate_does_not_take_the_weights_of_another_model(package, tmp_path):
+    other = shutil.copytree(CHECKPOINT, tmp_path / "other")
+    edit_tensors(other, lambda tensors: {UP: tensors[UP] * 1.01})
+    assert not is_as_compiled(package, other)
 
-    def is_as_compiled():
-        result = tvm_qwen.validate(package, reference=CHECKPOINT)
-        return not any(output.failure for output in result.as_compiled)
 
-    assert is_as_compiled()
-    monkeypatch.setattr("tvm_qwen.validation.comparison.read_importances", lambda _: {})
-    assert not is_as_compiled()
+def test_validate_does_not_take_weights_that_were_packed_wrongly(tmp_path, monkeypatch):
+    def faulty(stream, vectors, panel, pack=Stream.pack):
+        if stream.numbers.is_searched:
+            vectors = vectors._replace(levels=np.maximum(vectors.levels, -7))
+        return pack(stream, vectors, panel)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "pack", faulty)
+        package = compiled(CHECKPOINT, tmp_path / "p")
+    assert not is_as_compiled(package, CHECKPOINT)
+
+
+def test_a_mixture_with_idle_experts_and_uneven_features_is_as_compiled(tmp_path):
+    def unbalance(tensors):
+        gains = np.resize(np.float32([1, 2**9, 2**18]), len(tensors["model.norm.weight"]))
+        for key in tensors:
+            if key.endswith(("input_layernorm.weight", "post_attention_layernorm.weight")):
+                tensors[key] = tensors[key] / gains
+            elif key.split(".")[-2] in (
+                "q_proj",
+                "k_proj",
+                "v_proj",
+                "gate",
+                "gate_proj",
+                "up_proj",
+            ):
+                tensors[key] = tensors[key] * gains
+        return tensors
+
+    model = shutil.copytree(MIXTURE, tmp_path / "model")
+    shutil.copy(CHECKPOINT / "tokenizer.json", model)
+    edit_tensors(model, unbalance)
+    (tmp_path / "text.txt").write_text("A")
+    package = compiled(model, tmp_path / "p", calibration=tmp_path / "text.txt")
+    assert any(".experts." in key for key in read_fitted(package))
+    assert tvm_qwen.validate(package, reference=model).verdict == "PASS"
+
+
+def test_the_users_text_counts_however_it_was_saved(package, tmp_path):
+    text, path = "A text of the user's own.\n" * 9, tmp_path / "text.txt"
+    path.write_text(text)
+    first = digests(CHECKPOINT, calibration=path)
+    path.write_text(text, "utf-16", newline="\r\n")
+    assert digests(CHECKPOINT, calibration=path) == first
+    assert first[UP] != read_fitted(package)[UP].digest
+
+
+def test_every_sequence_begins_as_the_tokenizer_begins_a_text():
+    class WithStart:
+        def encode(self, text, name):
+            return [1, 2]
+
+    config = replace(planned(CHECKPOINT).checkpoint.config, max_positions=3)
+    found = calibration._sequences([1, 5, 6, config.vocab_size, 7], WithStart(), config)
+    assert found == [[1, 5, 6], [1, 7]]
 
 
 def test_planning_a_package_does_not_calibrate(monkeypatch):
-    monkeypatch.setattr(calibration, "_measure", lambda *_: pytest.fail("it calibrated"))
+    monkeypatch.setattr(calibration, "fit", lambda *_: pytest.fail("it calibrated"))
     model = planned(CHECKPOINT)
-    assert model.importance
+    assert model.fitted
     design(model, CompileOptions(**FLAGS))
 
 
 def test_a_model_with_no_tokenizer_is_searched_unweighted_and_says_so(tmp_path):
     notes = Notes()
-    assert not planned(MIXTURE, notes).importance
+    assert not planned(MIXTURE, notes).fitted
     assert any("unweighted" in note and "no tokenizer" in note for note in notes)
     with pytest.raises(tvm_qwen.InputError, match=r"--calibration .*no tokenizer"):
         planned(MIXTURE, calibration=CHECKPOINT / "config.json")

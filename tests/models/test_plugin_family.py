@@ -12,7 +12,7 @@ from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.models.decoder import NumpyModel
 from tvm_qwen.models.families.llama import Llama
-from tvm_qwen.package.importances import read_importances
+from tvm_qwen.package.fitted import read_fitted
 from tvm_qwen.system.errors import InputError
 
 PLUGIN = Path(__file__).parents[2] / "examples" / "olmo_family.py"
@@ -52,7 +52,7 @@ def test_its_gguf_file_gives_the_same_logits(cli):
 def test_it_is_calibrated_and_validated_in_four_bits(tmp_path):
     flags = FLAGS | {"numerics": "int4", "max_length": 8, "target": "host"}
     package = tvm_qwen.compile(tvm_qwen.load(OLMO, **flags), tmp_path / "p").package
-    assert "model.layers.1.mlp.up_proj.weight" in read_importances(package)
+    assert "model.layers.1.mlp.up_proj.weight" in read_fitted(package)
     assert tvm_qwen.validate(package, reference=OLMO, plugin=PLUGIN).verdict == "PASS"
 
 

@@ -1,45 +1,37 @@
-"""Guides the rounding of each matrix by the importance of its input features.
+"""Chooses the text that `int4`'s weights are fitted on, and which weights those are."""
 
-That is a feature's mean square on a text, relative to that of the median feature.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-
+from tvm_qwen.compiler.fitting import Fitted, fit
 from tvm_qwen.compiler.frontend.model import Model
 from tvm_qwen.compiler.graph.weight_uses import weight_uses
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.generation.text_file import TextFile
-from tvm_qwen.models.decoder import ModelConfig, NumpyModel, WeightSource
+from tvm_qwen.models.decoder import ModelConfig
 from tvm_qwen.models.layers import Linear
 from tvm_qwen.numerics.modes import Mode
-from tvm_qwen.package.importances import coarse
-from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 
 BUILT_IN_TEXT = Path(__file__).with_suffix(".txt")
 MAX_TOKENS = 8192
-_STAGE = "Calibrating"
-_SEQUENCE_TOKENS = 1024
-# What is assumed of a matrix before any token has reached it counts as this many tokens.
-_PRIOR_TOKENS = 4
+_SEQUENCE_TOKENS = 256
+# A narrow model needs less of the built-in text: so many tokens for each feature of a matrix.
+_TOKENS_PER_FEATURE = 6
 
 
-class Importances(Mapping[str, Array]):
-    """By a weight's key, one for each input feature. The first that is read runs the model."""
+class _OnFirstUse(Mapping[str, Fitted]):
+    """Its keys are free, so that planning a package costs nothing."""
 
-    def __init__(self, checkpoint: WeightSource, token_ids: list[int], progress: Progress) -> None:
-        self._checkpoint, self._token_ids, self._progress = checkpoint, token_ids, progress
-        self._keys = _shapes(checkpoint.config).keys()
+    def __init__(self, keys: Collection[str], make: Callable[[], Mapping[str, Fitted]]) -> None:
+        self._keys, self._make = keys, cache(make)
 
-    def __getitem__(self, key: str) -> Array:
-        return self._measured[key]
+    def __getitem__(self, key: str) -> Fitted:
+        return self._make()[key]
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -49,12 +41,6 @@ class Importances(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._keys)
-
-    @cached_property
-    def _measured(self) -> Mapping[str, Array]:
-        ids, step = self._token_ids, min(_SEQUENCE_TOKENS, self._checkpoint.config.max_positions)
-        sequences = [ids[start : start + step] for start in range(0, len(ids), step)]
-        return _measure(self._checkpoint, sequences, self._progress)
 
 
 def with_calibration(model: Model, options: CompileOptions, progress: Progress) -> Model:
@@ -72,12 +58,13 @@ def with_calibration(model: Model, options: CompileOptions, progress: Progress) 
             progress.note(f"{text.name} is not used, since no weight has to be rounded to 4 bits.")
         return model
     try:
-        return replace(model, importance=_importances(model, text, progress))
+        fitted = _fitted(model, options.mode, text, progress, is_users=given is not None)
     except InputError as error:
         if given is not None:
             raise InputError(f"--calibration {text.name}: {error}; leave it out") from None
         progress.note(f"The search for 4-bit scales is unweighted, since {error}.")
         return model
+    return replace(model, fitted=fitted)
 
 
 def _has_searched_weights(model: Model, mode: Mode) -> bool:
@@ -86,60 +73,32 @@ def _has_searched_weights(model: Model, mode: Mode) -> bool:
     return any(format.is_searched for format in map(mode.format_for, uses) if format)
 
 
-def _importances(model: Model, text: TextFile, progress: Progress) -> Importances:
-    if model.checkpoint is None or "tokenizer.json" not in model.files:
+def _fitted(
+    model: Model, mode: Mode, text: TextFile, progress: Progress, *, is_users: bool
+) -> Mapping[str, Fitted]:
+    if (checkpoint := model.checkpoint) is None or "tokenizer.json" not in model.files:
         raise InputError("this model has no tokenizer to read a calibration text with")
-    ids = text.first_tokens(Tokenizer(model.files["tokenizer.json"].decode()), MAX_TOKENS + 1)
+    depths = {
+        each.key: each.shape[-1]
+        for each in checkpoint.config.find(Linear)
+        if each.is_rounded and not mode.keeping_format(checkpoint.use(each.key))
+    }
+    enough = max(_TOKENS_PER_FEATURE * max(depths.values(), default=0), 2 * _SEQUENCE_TOKENS)
+    count = MAX_TOKENS if is_users else min(enough, MAX_TOKENS)
+    tokenizer = Tokenizer(model.files["tokenizer.json"].decode())
+    ids = text.first_tokens(tokenizer, count + 1)
+    if is_users and len(ids) > count:
+        progress.note(f"Calibrating on the first {count:,} tokens of {text.name}.")
+    texts = _sequences(ids[:count], tokenizer, checkpoint.config)
+    return _OnFirstUse(depths, partial(fit, checkpoint, depths, mode.format, texts, progress))
+
+
+def _sequences(ids: list[int], tokenizer: Tokenizer, config: ModelConfig) -> list[list[int]]:
+    """Each begins with any token that the tokenizer puts before a text."""
     # A tokenizer may have more tokens than its model.
-    known = [each for each in ids[:MAX_TOKENS] if each < model.checkpoint.config.vocab_size]
-    if not known:
+    if not (known := [each for each in ids if each < config.vocab_size]):
         raise InputError("this model has none of the calibration text's tokens")
-    if len(ids) > MAX_TOKENS:
-        progress.note(f"Calibrating on the first {MAX_TOKENS:,} tokens of {text.name}.")
-    return Importances(model.checkpoint, known, progress)
-
-
-def _shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """[..., K] by key, for the layers' matrices."""
-    rounded = (each for each in config.find(Linear) if each.is_rounded)
-    return {each.key: (*each.shape[:-2], each.shape[-1]) for each in rounded}
-
-
-def _measure(
-    checkpoint: WeightSource, sequences: Sequence[Sequence[int]], progress: Progress
-) -> Mapping[str, Array]:
-    """In float64, whose sums differ between hosts by far less than `coarse` rounds away."""
-    shapes = _shapes(checkpoint.config)
-    squares = {key: np.zeros(shape) for key, shape in shapes.items()}
-    tokens = {key: np.zeros((*shape[:-1], 1)) for key, shape in shapes.items()}
-    places = {key: place for place, key in enumerate(shapes)}
-    done, total = 0, len(sequences) * len(shapes)
-
-    def add(key: str, expert: tuple[int, ...], rows: Array) -> None:
-        squares[key][expert] += np.square(rows).sum(axis=0)
-        tokens[key][expert] += len(rows)
-        progress.advance(_STAGE, done + places[key], total, key)
-
-    model = NumpyModel(checkpoint, observe_input=add)
-    for ids in sequences:
-        positions = np.arange(len(ids))
-        model.routes.clear()
-        model.hidden_states(ids, positions, np.zeros_like(positions))
-        done += len(shapes)
-    progress.advance(_STAGE, total, total)
-    return {key: coarse(_estimate(key, squares[key], tokens[key])) for key in shapes}
-
-
-def _estimate(key: str, squares: Array, tokens: Array) -> Array:
-    """The fewer tokens a matrix saw, the more it leans on a prior: that all features are alike.
-
-    The experts of a layer read the same features, so theirs is what all of them saw together.
-    Only `down_proj` reads features of the expert's own.
-    """
-    prior = np.ones(squares.shape[-1])
-    if squares.ndim == 2 and not key.endswith(".down_proj.weight"):
-        prior = _estimate(key, squares.sum(axis=0), tokens.sum(axis=0))
-    typical = np.median(squares, axis=-1, keepdims=True)
-    typical = np.where(typical > 0, typical, squares.mean(axis=-1, keepdims=True))
-    relative = np.divide(squares, typical, out=np.zeros_like(squares), where=typical > 0)
-    return np.asarray((tokens * relative + _PRIOR_TOKENS * prior) / (tokens + _PRIOR_TOKENS))
+    lead = known[:1] if known[:1] == tokenizer.encode("", "")[:1] else []
+    body = known[len(lead) :] or known
+    step = max(min(_SEQUENCE_TOKENS, config.max_positions) - len(lead), 1)
+    return [lead + body[start : start + step] for start in range(0, len(body), step)]

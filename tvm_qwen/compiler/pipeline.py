@@ -26,13 +26,14 @@ from tvm_qwen.compiler.frontend.relax.model import RelaxModel
 from tvm_qwen.compiler.frontend.relax.reader import check_module
 from tvm_qwen.compiler.frontend.source import resolve
 from tvm_qwen.compiler.graph.function import Function, Origin
+from tvm_qwen.compiler.graph.ops.packing import PACK_GROUPS
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.passes.call_list import CallList
 from tvm_qwen.compiler.passes.context import Balancer, Context
 from tvm_qwen.compiler.passes.phases import RELAX_PASSES, run_passes
 from tvm_qwen.compiler.recorded import Recorded
 from tvm_qwen.numerics.modes import NUMERICS_VERSION
-from tvm_qwen.package.importances import importance_files
+from tvm_qwen.package.fitted import FittedPlace, fitted_files
 from tvm_qwen.package.metadata import JSON, tile_extras
 from tvm_qwen.package.package import Package
 from tvm_qwen.package.program import Program
@@ -122,7 +123,7 @@ def design(
     """
 
     def plan(model: Model, options: CompileOptions, balancer: Balancer) -> MemoryMap:
-        bare = replace(model, importance={}), options.replace(dump_code=())
+        bare = replace(model, fitted={}), options.replace(dump_code=())
         return _design(*bare, rules, SILENT, planner, given, balancer).memory_map
 
     try:
@@ -165,7 +166,7 @@ def _design(
         progress,
         cache_bits=options.flags["cache_bits"],
         assumed_balance=balancer,
-        importance=model.importance,
+        fitted=model.fitted,
     )
     if "relax" in options.flags["dump_code"] and model.module is not None:
         dumps["relax-0-imported.txt"] = model.module.script()
@@ -226,7 +227,7 @@ def build(
     if "asm" in options.flags["dump_code"]:
         dumps |= _assembly(sources, toolchain)
     files = {**plan.model.files, DEFINITIONS: encode_definitions(calls, offsets)}
-    files |= importance_files(plan.model.importance)
+    files |= fitted_files(_fitted_places(plan))
     files |= {f"dump/{name}": text.encode() for name, text in dumps.items()}
     package = build_package(
         output,
@@ -242,6 +243,16 @@ def build(
     )
     recorded = sum(kernel.recorded for kernel in calls.kernels)
     return CompileResult(package, len(calls.kernels), recorded, calls.legalized_operators)
+
+
+def _fitted_places(plan: BuildPlan) -> dict[str, FittedPlace]:
+    """Calibrates, unless passes have replaced every weight."""
+    fitted = plan.model.fitted
+    return {
+        key: FittedPlace(offset, fitted[key].digest)
+        for weight, offset in zip(plan.calls.weights, plan.memory_map.weight_offsets, strict=True)
+        if weight.step == PACK_GROUPS and (key := weight.name.partition("#")[0]) in fitted
+    }
 
 
 def _assembly(sources: Mapping[str, str], toolchain: Toolchain) -> dict[str, str]:

@@ -23,8 +23,6 @@ Value = Any
 """A tensor of the graph, whose first axis is the rows."""
 Observer = Callable[[str, Array], None]
 """Sees each layer's output [positions, ...] under its path."""
-InputObserver = Callable[[str, tuple[int, ...], Array], None]
-"""Sees the rows that a layer's matrix multiplies, after its key and its index in any stack."""
 _Found = TypeVar("_Found")
 
 
@@ -145,7 +143,6 @@ class NumpyModel:
     rounding: Rounding = unrounded
     routes: dict[str, Array] = field(default_factory=dict)
     """Overrules the routers: by a mixture's path, the experts [positions, k] to use."""
-    observe_input: InputObserver = lambda key, index, rows: None
     cache_bits: int = 32
     follow: Follow = unchanged
 
@@ -154,16 +151,18 @@ class NumpyModel:
         positions = np.arange(np.size(ids))
         return self.logits(self.hidden_states(ids, positions, np.zeros_like(positions)))
 
-    def hidden_states(self, ids: ArrayLike, positions: Array, sequences: Array) -> Array:
-        """What the head reads, [n, hidden], for the tokens of any sequences in any order."""
-        config = self.checkpoint.config
+    def place(self, positions: Array, sequences: Array) -> None:
+        """Says where each of the rows lies that layers will be run on."""
         self.positions, self.sequences = positions, sequences
-        # [query, key]: how far back the key lies, and -1 in another sequence
-        self.ages = np.where(sequences[:, None] == sequences, positions[:, None] - positions, -1)
         # Each sequence's rows, by their positions.
         order = np.argsort(positions)
         self.texts = [order[sequences[order] == each] for each in np.unique(sequences)]
         self.cos_sin = cache(self._cos_sin)
+
+    def hidden_states(self, ids: ArrayLike, positions: Array, sequences: Array) -> Array:
+        """What the head reads, [n, hidden], for the tokens of any sequences in any order."""
+        config = self.checkpoint.config
+        self.place(positions, sequences)
         x = (self._head if config.tied else self.matrix(EMBEDDING)).vectors[np.asarray(ids)]
         return self.run(self.output("model.embed_tokens", x.astype(np.float64)), *config.layers)
 

@@ -33,8 +33,6 @@ class Linear(Layer):
         return graph.apply("add", y, graph.weight(f"{self.path}.bias")) if self.has_bias else y
 
     def reference(self, model: NumpyModel, x: Array) -> Array:
-        if self.is_rounded:
-            model.observe_input(self.key, (), x)
         matrix = model.matrix(self.key) if self.is_rounded else Matrix(model.weight(self.key))
         y = matrix.project(x)
         return y + model.weight(f"{self.path}.bias") if self.has_bias else y
@@ -135,12 +133,14 @@ class Attention(Layer):
         if model.cache_bits == 16:
             k, v = _in_16_bits(k), _in_16_bits(v)
 
-        mask = np.where((model.ages >= 0) & (model.ages < (self.window or n)), 0, -np.inf)
         mixed = np.empty_like(q)
-        for head in range(self.heads):
-            kv_head = head // (self.heads // self.kv_heads)
-            scores = q[:, head] @ k[:, kv_head].T * self.scale
-            mixed[:, head] = _softmax(scores + mask) @ v[:, kv_head]
+        for rows in model.texts:
+            ages = model.positions[rows, None] - model.positions[rows]
+            mask = np.where((ages >= 0) & (ages < (self.window or n)), 0, -np.inf).astype(q.dtype)
+            for head in range(self.heads):
+                kv_head = head // (self.heads // self.kv_heads)
+                scores = q[rows, head] @ k[rows, kv_head].T * self.scale
+                mixed[rows, head] = _softmax(scores + mask) @ v[rows, kv_head]
         return model.output(f"{self.path}.mixed", mixed)
 
 
@@ -193,9 +193,8 @@ class Experts(Layer):
         def project(stack: Linear, inputs: Array) -> Array:  # [n, k, in] to [n, k, out]
             matrices, outputs = model.matrix(stack.key), np.empty((*chosen.shape, stack.shape[1]))
             for expert in np.unique(chosen):
-                rows = inputs[chosen == expert]
-                model.observe_input(stack.key, (expert,), rows)
-                outputs[chosen == expert] = matrices.pick(expert).project(rows)
+                own = chosen == expert
+                outputs[own] = matrices.pick(expert).project(inputs[own])
             return outputs
 
         copies, mlp = x[:, None].repeat(self.per_token, axis=1), self.experts
@@ -228,7 +227,8 @@ def _softmax(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def silu(x: Array) -> Array:

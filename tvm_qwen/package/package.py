@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tvm_qwen.package.checksum import Checksum, checksum
 from tvm_qwen.package.metadata import JSON, METADATA, Metadata, NewerFormatError, parse
-from tvm_qwen.package.program import Program
+from tvm_qwen.package.program import Program, Tensor
+from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError, TvmQwenError, reading
 from tvm_qwen.system.schema import SchemaError
 from tvm_qwen.target.board import BoardSpec
@@ -73,6 +76,13 @@ class Package:
     @property
     def extras(self) -> Mapping[str, JSON]:
         return self.metadata.extras
+
+    def weight(self, tensor: Tensor) -> Array:
+        """A view of its place in the file."""
+        name, base = self.metadata.weights_file
+        start = self.metadata.address_of(tensor) - base
+        content = np.memmap(self.path / name, np.uint8, "r", start, tensor.nbytes)
+        return np.asarray(content).view(tensor.dtype).reshape(tensor.shape)
 
 
 @contextmanager

@@ -135,7 +135,8 @@ class WholeModel:
 
     def _design(self, planner: Planner) -> BuildPlan:
         options = self.setup.options.replace(dump_code=())
-        return design(self.model, options, self.rules, planner=planner)
+        # No timing depends on how well the weights were rounded.
+        return design(replace(self.model, fitted={}), options, self.rules, planner=planner)
 
     @contextlib.contextmanager
     def booted(self, planner: Planner) -> Iterator[BootedModel]:

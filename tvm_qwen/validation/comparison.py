@@ -23,6 +23,7 @@ from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.progress import Progress
 from tvm_qwen.system.text import counted, shape_text
 from tvm_qwen.validation.array_file import ArrayFile
+from tvm_qwen.validation.fitted import FittedWeights
 from tvm_qwen.validation.following import Recording, with_rows_named
 from tvm_qwen.validation.layers import LayerComparison
 from tvm_qwen.validation.outputs import OutputCheck, OutputComparison, TextLikelihood
@@ -294,6 +295,5 @@ def _rounding(reference: Reference, package: Package) -> ModeRounding | None:
     if not mode.format.is_quantized:
         return None
     version = package.extras.get("numerics_version", 1)
-    return ModeRounding(
-        mode, version, reference.uses, reference.quantized, read_importances(package)
-    )
+    calibrated = FittedWeights(package), read_importances(package)
+    return ModeRounding(mode, version, reference.uses, reference.quantized, *calibrated)

@@ -87,12 +87,8 @@ class KernelComparison:
         return Tensor("", ty.dtype, shape, arena, offset)
 
     def _operand(self, tensor: Tensor) -> Array:
-        package = self._guest.package
         if tensor.arena == "weights":
-            name, base = package.metadata.weights_file
-            start = package.metadata.address_of(tensor) - base
-            content = np.memmap(package.path / name, np.uint8, "r", start, tensor.nbytes)
-            return np.asarray(content).view(tensor.dtype).reshape(tensor.shape)
+            return self._guest.package.weight(tensor)
         if (stored := self._stored.get((tensor.arena, tensor.offset))) is not None:
             return stored.reshape(tensor.shape)
         if tensor.arena == "state":

@@ -10,13 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from tvm_qwen.compiler.graph.balance import BALANCES, balanced_importance
+from tvm_qwen.compiler.graph.balance import BALANCES
 from tvm_qwen.compiler.graph.ops.fixed import ZERO_EXPONENT, chunks, exponents
 from tvm_qwen.compiler.graph.weight import Quantized
 from tvm_qwen.models.matrix import Matrix
 from tvm_qwen.numerics.modes import Grid, Mode, WeightUse
 from tvm_qwen.numerics.numbers import Numbers
 from tvm_qwen.system.arrays import Array
+from tvm_qwen.validation.fitted import FittedWeights
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class ModeRounding:
     numerics_version: int
     uses: Mapping[str, WeightUse]
     quantized: Callable[[str], Quantized | None]
-    # As `Context.importance`.
+    fitted: FittedWeights | None = None
+    # Of a version 2 package: what an error costs in each feature of a weight.
     importance: Mapping[str, Array] = field(default_factory=dict)
 
     def __call__(self, vectors: Array, name: str) -> Matrix:
@@ -44,14 +46,25 @@ class ModeRounding:
             return Matrix(rounded, even, round_rows, given.order)
         uneven = BALANCES["largest" if self.numerics_version == 1 else format.balance](vectors.mT)
         balance, importance = even if uneven is None else uneven, self.importance.get(name)
+        if self.fitted and name in self.fitted:
+            shifts = _shifts_under(format.weights.scaling.bits, vectors, -balance)
+            if (fitted := self.fitted.rounded(name, vectors, shifts)) is not None:
+                return Matrix(fitted, balance, round_rows)
         if importance is not None:
-            importance = balanced_importance(importance, uneven)
+            importance = _balanced(importance, balance)
         rounded = np.empty(vectors.shape, np.float32)
         for part in chunks(vectors):
             shifts = _shifts_under(format.weights.scaling.bits, vectors[..., part, :], -balance)
             scaled = np.ldexp(vectors[..., part, :], shifts)
             rounded[..., part, :] = np.ldexp(format.weights.rounded(scaled, importance), -shifts)
         return Matrix(rounded, balance, round_rows)
+
+
+def _balanced(importance: Array, balance: Array) -> Array:
+    """[..., K] to [..., 1, K], for the features as they are once they have taken `balance`."""
+    each = np.ldexp(importance[..., None, :].astype(np.float64), 2 * balance)
+    largest = each.max(axis=-1, keepdims=True)
+    return np.asarray(each / np.where(largest > 0, largest, 1), np.float32)
 
 
 def _was_kept_by_version_2(grid: Grid) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tvm import IRModule
 
+from tvm_qwen.compiler.fitting import Fitted
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.checkpoint.entries import Capacity, blocks_for, decoder_entries
 from tvm_qwen.compiler.frontend.relax.model import RelaxModel
@@ -23,7 +24,6 @@ from tvm_qwen.models.families import Families
 from tvm_qwen.models.layers import Attention
 from tvm_qwen.numerics.modes import Mode
 from tvm_qwen.package.signature import EMBEDDING
-from tvm_qwen.system.arrays import Array
 from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import SILENT, Progress
 
@@ -37,8 +37,8 @@ class Model:
     resized: Callable[[CompileOptions], "Model"] | None = None
     # What it was made from, if that can be run on a text.
     checkpoint: Checkpoint | None = None
-    # As `Context.importance`. Empty unless the model is calibrated.
-    importance: Mapping[str, Array] = field(default_factory=dict)
+    # As `Context.fitted`. Empty unless the model is calibrated.
+    fitted: Mapping[str, Fitted] = field(default_factory=dict)
     # What `entries` were decoded from, once they have been through Relax.
     module: IRModule | None = None
 

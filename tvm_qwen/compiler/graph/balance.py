@@ -59,15 +59,6 @@ def balance_of(matrix: Weight, format: Format) -> Array | None:
     return BALANCES[format.balance](matrix.load())
 
 
-def balanced_importance(importance: Array, balance: Array | None) -> Array:
-    """[..., K] to [..., 1, K], for the features as they are once they have taken `balance`."""
-    each = importance[..., None, :].astype(np.float64)
-    if balance is not None:
-        each = np.ldexp(each, 2 * balance)
-    largest = each.max(axis=-1, keepdims=True)
-    return np.asarray(each / np.where(largest > 0, largest, 1), np.float32)
-
-
 def _if_uneven(balance: Array) -> Array | None:
     return balance if np.ptp(balance, axis=-1).max() > _SPREAD else None
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tvm_qwen.compiler.fitting import Fitted
 from tvm_qwen.compiler.graph.weight import Weight
 from tvm_qwen.numerics.formats import Format
 from tvm_qwen.numerics.modes import Mode
@@ -27,8 +28,8 @@ class Context:
     rules: Sequence[Rule] = ()
     progress: Progress = SILENT
     cache_bits: int = 32
-    # By the name of a stored weight [..., N, K]: what an error costs in each feature, [..., K].
-    importance: Mapping[str, Array] = field(default_factory=dict)
+    # By the name of a stored weight: its levels, if calibration chooses them.
+    fitted: Mapping[str, Fitted] = field(default_factory=dict)
     # A plan that is only made for its size reads no weight, and assumes each one's balance.
     assumed_balance: Balancer | None = None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvm_qwen.compiler.graph.balance import balance_of, balanced_importance
+from tvm_qwen.compiler.graph.balance import balance_of
 from tvm_qwen.compiler.graph.constants import deferred, holding
 from tvm_qwen.compiler.graph.function import Function, Node, Var
 from tvm_qwen.compiler.graph.graph import Graph, rewrite, shape_of
@@ -106,7 +106,7 @@ def _key(function: Function, var: Var, mode: Mode, uses: Mapping[str, WeightUse]
 class _Lowering:
     def __init__(self, functions: Sequence[Function], context: Context) -> None:
         self._progress, self._given = context.progress, context.given
-        self._mode, self._importance = context.mode, context.importance
+        self._mode, self._fitted = context.mode, context.fitted
         self._target = context.target
         self._uses = weight_uses(functions)
         self._assumed_balance = context.assumed_balance
@@ -212,11 +212,9 @@ class _Lowering:
             shift = graph.constant([[BITS]], "int32")
         else:
             shift = _shift(graph, format.weights.scaling, vectors, *unbalance)
-        importance = []
-        if weight and format.is_searched and weight.stored.name in self._importance:
-            importance = [graph.weight(self._importance_of(weight))]
-            pack = replace(pack, given="importance")
-        packed = graph.apply(pack, vectors, shift, *unbalance, *importance)
+        if weight and format.is_searched and weight.stored.name in self._fitted:
+            return _Rhs(self._pack_fitted(graph, weight.stored, pack), shift, balance)
+        packed = graph.apply(pack, vectors, shift, *unbalance)
         if weight is None or format.is_quantized:
             return _Rhs(packed, shift, balance)
         return _Rhs(packed, shift, balance, self._tiny_weights(graph, vectors, shift, balance))
@@ -238,15 +236,18 @@ class _Lowering:
             self._tiny[name] = Weight(name, listed.shape, "uint64", lambda: listed, "tiny")
         return graph.weight(self._tiny[name])
 
-    def _importance_of(self, matrix: Weight) -> Weight:
+    def _pack_fitted(self, graph: Graph, stored: Weight, pack: Pack) -> Var:
         """Deferred, so that a model is calibrated only once its weights are written."""
-        key, balance = matrix.stored.name, self._balances[matrix.name]
-        *batch, depth, _ = matrix.shape
+        (*vectors, depth), key = stored.shape, stored.name
+        groups = -(-depth // pack.stream.numbers.group)
 
-        def load() -> Array:
-            return balanced_importance(self._importance[key], balance)
+        def part(name: str, dtype: str, width: int, load: Callable[[], Array]) -> Var:
+            return graph.weight(deferred(f"{key}#{name}", (*vectors, width), dtype, load))
 
-        return deferred(f"{matrix.name}#importance", (*batch, 1, depth), "float32", load)
+        levels = part("fitted", "int8", depth, lambda: self._fitted[key].levels[..., :depth])
+        scales = part("steps", "int16", groups, lambda: self._fitted[key].scales)
+        unshifted = graph.constant([[0]], "int32")
+        return graph.apply(replace(pack, given="levels"), levels, unshifted, scales)
 
     def _balance(self, graph: Graph, matrix: Var, role: Role, format: Format) -> Var | None:
         """For each feature, the exponent of its size in `matrix`, where that matters."""

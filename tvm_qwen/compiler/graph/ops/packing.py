@@ -33,6 +33,7 @@ from tvm_qwen.system.arrays import Array
 
 # The groups that are packed together, on the stack.
 _GROUPS = 32
+PACK_GROUPS = "pack_groups"
 
 
 class Pack(Operator, name="tq.pack_operand"):
@@ -45,9 +46,8 @@ class Pack(Operator, name="tq.pack_operand"):
     packing: Packing
     side: Literal["lhs", "rhs"]
     panel: int
-    # "importance": last comes what an error costs in each feature.
-    # "levels": x is a file's own, and after its shift come a scale and any offset for each group.
-    given: Literal["", "importance", "levels"] = ""
+    # "levels": x holds levels, and after its shift come a scale and any offset for each group.
+    given: Literal["", "levels"] = ""
 
     @property
     def stream(self) -> Stream:
@@ -59,7 +59,7 @@ class Pack(Operator, name="tq.pack_operand"):
 
     @property
     def label(self) -> str:
-        return "pack_groups" if self.kind is Kind.OPAQUE else "pack"
+        return PACK_GROUPS if self.kind is Kind.OPAQUE else "pack"
 
     def type(self, x: TensorType, *shifts: TensorType) -> TensorType:
         (*batch, vectors, depth), stream = x.shape, self.stream
@@ -85,11 +85,8 @@ class Pack(Operator, name="tq.pack_operand"):
         if self.given == "levels":
             shift, *by_groups = others
             return Levels(padded(x, -1, step), *(np.ldexp(each, shift) for each in by_groups))
-        shifts, costs = (
-            (others[:-1], padded(others[-1], -1, step)) if self.given else (others, None)
-        )
-        scaled = shifted(x, sum(shifts[1:], shifts[0])) if shifts else x
-        return self.stream.numbers.quantize(padded(scaled, -1, step), costs)
+        scaled = shifted(x, sum(others[1:], others[0])) if others else x
+        return self.stream.numbers.quantize(padded(scaled, -1, step))
 
     def element(self, x: Operand, *shifts: Operand) -> Element:
         def element(index: Index) -> Expr:
