@@ -55,7 +55,11 @@ class Definitions:
             functions = from_json_graph_str(json.dumps(document["relax"]))
             if version == 2:
                 functions = _from_version_2(functions)
-            return cls(dict(zip(document["kernels"], functions, strict=True)), document["places"])
+            places = {
+                entry: [[(arena, offset) for arena, offset in call] for call in calls]
+                for entry, calls in document["places"].items()
+            }
+            return cls(dict(zip(document["kernels"], functions, strict=True)), places)
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             raise InputError(f"{package.path / DEFINITIONS} is damaged; compile again") from None
 
