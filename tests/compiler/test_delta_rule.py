@@ -86,9 +86,9 @@ def test_integers_neither_drift_nor_overflow_and_refuse_what_is_not_finite():
         ({"numerics": "fixed"}, FixedDeltaRule),
         ({"numerics": "fixed", "vlen": 128}, FixedDeltaRule),
         ({"numerics": "fixed", "mcpu": "+zve64d"}, FixedDeltaRule),
-        ({"numerics": "fp32", "vlen": 128}, DeltaRule),
+        ({"numerics": "int4", "activation_bits": 8, "vlen": 128}, DeltaRule),
     ],
-    ids=["scalar", "v", "zve64d", "fp32"],
+    ids=["scalar", "v", "zve64d", "floats"],
 )
 def test_every_target_gives_the_bits_of_the_definition_in_any_chunks(flags, operator):
     arrays, state = inputs(40), np.zeros((1, HEADS, KEY_DIM, VALUE_DIM), np.float32)

@@ -9,7 +9,9 @@ from tvm_qwen.compiler.passes.context import Context
 
 
 def lower_recurrence(functions: Sequence[Function], context: Context) -> Sequence[Function]:
-    return functions if context.mode.at_run_time.is_float else list(map(_in_integers, functions))
+    # 8-bit activations are for chips, where 64-bit products would take as long as all the MatMuls.
+    is_float = context.mode.at_run_time.is_float or context.mode.activation_bits == 8
+    return functions if is_float else list(map(_in_integers, functions))
 
 
 def _in_integers(function: Function) -> Function:
