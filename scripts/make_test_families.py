@@ -1,7 +1,8 @@
 """Fills each folder of tests/data that has a recipe.json, or only those that are named.
 
 A recipe has a `config`, and may have a `tokenizer` class, a `prompt_length` and `variants`, which
-are changes to the saved config.json. The variant "gguf" says what the converter loses.
+are changes to the saved config.json. The variant "gguf" says what the converter loses, and
+`saved` respells fields as the published checkpoints have them.
 LLAMA_CPP is a copy of llama.cpp's source, whose converter writes the GGUF files.
 """
 
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -66,11 +68,15 @@ def write_expected(folder: Path, prompts: list[list[int]], path: Path, step: int
     )
 
 
+def change_config(folder: Path, changes: dict[str, Any]) -> None:
+    config = json.loads((path := folder / "config.json").read_text())
+    path.write_text(json.dumps(config | changes, indent=2) + "\n")
+
+
 def write_variant(folder: Path, prompts: list[list[int]], name: str, changes: Any) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         copy = Path(shutil.copytree(folder, temporary, dirs_exist_ok=True))
-        config = json.loads((folder / "config.json").read_text())
-        (copy / "config.json").write_text(json.dumps(config | changes))
+        change_config(copy, changes)
         write_expected(copy, prompts, folder / f"expected-{name}.npz", VARIANT_STEP)
 
 
@@ -88,7 +94,9 @@ def write_gguf(folder: Path) -> None:
     # The converter knows how words are split only for the published vocabularies.
     importlib.import_module("conversion.base").TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     sys.argv[1:] = str(folder), "--outtype", "bf16", "--outfile", str(folder / "model.gguf")
-    importlib.import_module("convert_hf_to_gguf").main()
+    # So it reads config.json as it is. This transformers renames layers that it knows by name.
+    with mock.patch("conversion.base.AutoConfig", None):
+        importlib.import_module("convert_hf_to_gguf").main()
 
 
 def write_family(folder: Path) -> None:
@@ -106,6 +114,7 @@ def write_family(folder: Path) -> None:
     if model is None:
         raise RuntimeError(f"No seed gives varied tokens for {folder.name}")
     save_checkpoint(model, folder)
+    change_config(folder, recipe.get("saved", {}))
     write_expected(folder, prompts, folder / "expected.npz", LOGITS_STEP)
     for name, changes in recipe.get("variants", {}).items():
         write_variant(folder, prompts, name, changes)

@@ -73,16 +73,12 @@ def test_other_settings_give_transformers_logits(name, tmp_path):
 
 @pytest.mark.parametrize("file", ["", "model.gguf"], ids=["checkpoint", "gguf"])
 def test_text_gets_transformers_ids(name, file):
-    if not (path := FAMILIES / name / "expected-ids.json").exists():
-        return
-    expected, files = (
-        json.loads(path.read_text()),
-        open_checkpoint(FAMILIES / name / file).text_files(),
-    )
+    expected = json.loads((FAMILIES / name / "expected-ids.json").read_text())
+    files = open_checkpoint(FAMILIES / name / file).text_files()
     tokenizer = Tokenizer(files["tokenizer.json"].decode())
     assert tokenizer.encode(expected["text"], "the text") == expected["text_ids"]
-    # llama.cpp puts SentencePiece's space after each special token too, and transformers does not.
-    if not (file and b'"Prepend"' in files["tokenizer.json"]):
+    # After a special token, llama.cpp adds a space for Mistral and strips white space for Phi-3.
+    if not (file and name in ("mistral", "phi3")):
         template = ChatTemplate.of(SimpleNamespace(read_file=files.get))
         prompt = render_prompt(template, tokenizer, expected["messages"], think=True)
         assert tokenizer.encode_marked(prompt, "the chat") == expected["chat_ids"]

@@ -87,6 +87,9 @@ def test_a_larger_gemma_leaves_out_the_sizes_that_have_their_defaults(tmp_path):
         ("mistral", "attention_bias", True, ""),
         ("mistral", "sliding_window", 0, ""),
         ("granite", "logits_scaling", 0, ""),
+        ("granite4", "num_local_experts", 32, ""),
+        ("granite4", "layer_types", ["attention", "mamba"], ""),
+        ("granite4", "layer_types", None, ""),
     ],
 )
 def test_a_field_is_refused_by_name(name, field, value, label, tmp_path):

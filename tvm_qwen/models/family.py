@@ -74,17 +74,13 @@ class Family:
     # What `compile` tells the user about how it reads the checkpoint.
     remark: str | None = None
     # transformers' defaults, where families differ in them.
-    defaults: ClassVar[dict[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
     default_theta: float | None = None
-    default_positions = 2048
-    default_head_dim: int | None = None
     default_tokenizer: str | None = None
     # Whether transformers takes the class that tokenizer_config.json names, or always the default.
     believes_tokenizer_class = True
     # Of `partial_rotary_factor`, if the family has that field.
     default_rotary_factor: float | None = None
-    default_epsilon = 1e-6
-    default_tied = False
 
     def __init__(self, fields: Fields, tensors: Collection[str] | None = None) -> None:
         if tensors is None:
@@ -105,13 +101,13 @@ class Family:
         self.kv_heads = fields.integer("num_key_value_heads", self.heads, most=1024)
         if self.heads % self.kv_heads:
             raise fields.error("num_key_value_heads", f"it must divide the {self.heads} heads")
-        head_dim = self.default(self.default_head_dim) or self.hidden_size // self.heads
-        self.head_dim = fields.integer("head_dim", head_dim, most=4096)
+        self.head_dim = fields.integer("head_dim", self.hidden_size // self.heads, most=4096)
         if self.head_dim % 2:
             raise fields.error("head_dim", f"RoPE needs an even size, not {self.head_dim}")
         self.rotary_width = read_width(fields, self.head_dim, self.default_rotary_factor)
-        positions = self.default(self.default_positions)
-        self.positions = fields.integer("max_position_embeddings", positions)
+        self.positions = fields.integer(
+            "max_position_embeddings", self.usual("max_position_embeddings")
+        )
 
     def config(self) -> ModelConfig:
         blocks = [self.block(f"model.layers.{index}", index) for index in range(self.count)]
@@ -121,7 +117,7 @@ class Family:
             self.fields.integer("vocab_size", most=MAX_WIDTH),
             self.hidden_size,
             max([self.positions, *reaches]),
-            not self.has(HEAD, not self.fields.flag("tie_word_embeddings", self.default_tied)),
+            not self.has(HEAD, not self.fields.flag("tie_word_embeddings")),
             (*blocks, self.norm("model.norm")),
         )
 
@@ -164,7 +160,7 @@ class Family:
         return Linear(path, shape, len(shape) == 2 and self.has(f"{path}.bias", has_bias))
 
     def norm(self, path: str, width: int | None = None) -> Layer:
-        epsilon = self.fields.number("rms_norm_eps", self.default(self.default_epsilon))
+        epsilon = self.fields.number("rms_norm_eps", self.usual("rms_norm_eps"))
         offset = self.default(self.norm_offset) or 0
         return RmsNorm(path, width or self.hidden_size, epsilon, offset)
 
@@ -191,6 +187,10 @@ class Family:
     def default(self, value: _Default) -> _Default | None:
         """transformers' default for a field, which a GGUF file does not have."""
         return value if self.tensors is None else None
+
+    def usual(self, name: str) -> Any:
+        """For a field that is null, where null has no meaning of its own."""
+        return self.default(self.defaults[name])
 
     def has(self, key: str, by_config: bool) -> bool:
         """Whether the model has that weight. GGUF has no keys for this: its tensors tell."""

@@ -64,8 +64,7 @@ class Phi3(Family):
         "mlp.gate_up_proj": "ffn_up",
     }
     gguf_rope_tensors = ("rope_factors_short.weight", "rope_factors_long.weight")
-    default_positions = 4096
-    default_epsilon = 1e-5
+    defaults = Family.defaults | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
     default_rotary_factor = 1.0
 
     def __init__(self, fields: Fields, tensors: Collection[str] | None = None) -> None:

@@ -10,7 +10,7 @@ _MAX_EXPERTS = 1 << 16  # in all layers together
 
 
 class Qwen(Family):
-    default_positions = 32768
+    defaults = Family.defaults | {"max_position_embeddings": 32768}
     default_tokenizer = "Qwen2Tokenizer"
 
     def window(self, index: int) -> int | None:
@@ -42,7 +42,7 @@ class Qwen2(Qwen):
 class Qwen3(Qwen):
     model_type = architecture = "qwen3"
     gguf_names = Qwen.gguf_names | {f"self_attn.{n}_norm": f"attn_{n}_norm" for n in "qk"}
-    default_head_dim: int | None = 128
+    defaults = Qwen.defaults | {"head_dim": 128}
 
     def attention(self, path: str, index: int) -> Attention:
         q_norm, k_norm = (self.norm(f"{path}.{each}_norm", self.head_dim) for each in "qk")
@@ -61,7 +61,7 @@ class Qwen3Moe(Qwen3):
         "mlp.gate": "ffn_gate_inp",
         **{f"mlp.experts.{each}_proj": f"ffn_{each}_exps" for each in ("gate", "up", "down")},
     }
-    default_head_dim = None
+    defaults = Qwen.defaults
 
     def window(self, index: int) -> int | None:
         self.layer_type(index, SLIDING if self.window_size() else FULL)

@@ -67,8 +67,9 @@ class Qwen35(Family):
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     }
     norm_offset = 1.0
-    default_positions = 32768
-    default_head_dim = 256
+    defaults = Family.defaults | {"max_position_embeddings": 32768, "head_dim": 256}
+    default_tokenizer = "Qwen3_5Tokenizer"
+    believes_tokenizer_class = False
     default_rotary_factor = 0.25
 
     def __init__(self, fields: Fields, tensors: Collection[str] | None = None) -> None:
@@ -111,7 +112,7 @@ class Qwen35(Family):
         )
         channels = 2 * self.key_heads * self.key_dim + values
         taps = self.fields.integer("linear_conv_kernel_dim", self.default(4), least=2, most=64)
-        epsilon = self.fields.number("rms_norm_eps", self.default(self.default_epsilon))
+        epsilon = self.fields.number("rms_norm_eps", self.usual("rms_norm_eps"))
         # These two are small, and an error in them would last.
         a, b = (Linear(f"{path}.in_proj_{n}", (heads, hidden), is_rounded=False) for n in "ab")
         return GatedDeltaNet(
@@ -138,10 +139,6 @@ class Qwen35(Family):
 
     def window(self, index: int) -> int | None:
         return None
-
-    def tokenizer_class(self, named: str | None) -> str | None:
-        """As in transformers, whichever one the checkpoint names."""
-        return "Qwen3_5Tokenizer"
 
     def weight_key(self, stored: str) -> str | None:  # type: ignore[override]
         """`mtp` drafts tokens for speculative decoding."""

@@ -56,18 +56,26 @@ class SentencePieceClass:
 
     special_tokens: Mapping[str, str]
     plain_special_tokens: bool = False
-    may_add_space: bool = True
 
     def fits(self, saved: Definition) -> bool:
         return bool(saved["model"].get("byte_fallback"))
 
     def configure(self, saved: Definition, config: Fields) -> Definition:
         """The config says which texts get a space before them, whatever an older file does."""
-        space = self.may_add_space and config.flag("add_prefix_space", True)
+        space = config.flag("add_prefix_space", True)
         scheme = "never" if not space else "always" if config.flag("legacy") else "first"
         marks = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
         decoder = sentencepiece_decoder(space)
         return saved | {"normalizer": None, "pre_tokenizer": marks, "decoder": decoder}
+
+
+class GemmaClass(SentencePieceClass):
+    """Never puts a space before a text."""
+
+    def configure(self, saved: Definition, config: Fields) -> Definition:
+        marks = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        decoder = sentencepiece_decoder(adds_space=False)
+        return saved | {"normalizer": marks, "pre_tokenizer": None, "decoder": decoder}
 
 
 def sentencepiece_decoder(adds_space: bool) -> Definition:
@@ -96,9 +104,8 @@ _CLASSES: dict[str, TokenizerClass] = {
     ),
     "Qwen2Tokenizer": _qwen(QWEN_WORDS, plain_special_tokens=True),
     "Qwen3_5Tokenizer": _qwen(QWEN35_WORDS, plain_special_tokens=False),
-    "GemmaTokenizer": SentencePieceClass(
-        {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
-        may_add_space=False,
+    "GemmaTokenizer": GemmaClass(
+        {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
     ),
     "LlamaTokenizer": SentencePieceClass(
         {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
