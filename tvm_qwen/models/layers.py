@@ -161,6 +161,24 @@ class SwiGlu(Layer):
 
 
 @dataclass(frozen=True)
+class FusedSwiGlu(Layer):
+    """One matrix gives the gate and then what it multiplies."""
+
+    gate_up: Linear
+    down: Linear
+
+    def build(self, graph: Builder, x: Value) -> Value:
+        both, width = graph.run(x, self.gate_up), self.down.shape[1]
+        halves = (graph.apply("slice", both, axis=1, start=at, count=width) for at in (0, width))
+        gated = graph.label(graph.apply("swiglu", *halves), f"{self.path}.gated")
+        return graph.run(gated, self.down)
+
+    def reference(self, model: NumpyModel, x: Array) -> Array:
+        gate, up = np.split(model.run(x, self.gate_up), 2, axis=-1)
+        return model.run(model.output(f"{self.path}.gated", silu(gate) * up), self.down)
+
+
+@dataclass(frozen=True)
 class Experts(Layer):
     """A mixture, whose `experts` have stacks of matrices."""
 

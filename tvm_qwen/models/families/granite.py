@@ -4,10 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tvm_qwen.models.decoder import Layer, ModelConfig
-from tvm_qwen.models.families.phi3 import FusedSwiGlu
 from tvm_qwen.models.family import FULL, MAX_WIDTH, Family
 from tvm_qwen.models.fields import Fields
-from tvm_qwen.models.layers import Attention, Block, Linear, Scale
+from tvm_qwen.models.layers import Attention, Block, FusedSwiGlu, Linear, Scale
 from tvm_qwen.models.rope import Rope
 
 

@@ -7,12 +7,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from tvm_qwen.models.decoder import Builder, Layer, NumpyModel, Value
 from tvm_qwen.models.family import MAX_WIDTH, Family
 from tvm_qwen.models.fields import Fields
-from tvm_qwen.models.layers import Attention, Block, Linear, silu
+from tvm_qwen.models.layers import Attention, Block, FusedSwiGlu, Linear
 from tvm_qwen.models.rope import GGUF_GAIN, LongRope, Rope, read_theta, scaling_fields
 from tvm_qwen.system.arrays import Array
 
@@ -35,22 +33,6 @@ class Columns(Layer):
 
     def reference(self, model: NumpyModel, x: Array) -> Array:
         return x[:, self.start : self.start + self.count]
-
-
-@dataclass(frozen=True)
-class FusedSwiGlu(Layer):
-    gate_up: Linear
-    down: Linear
-
-    def build(self, graph: Builder, x: Value) -> Value:
-        both, width = graph.run(x, self.gate_up), self.down.shape[1]
-        halves = (graph.apply("slice", both, axis=1, start=at, count=width) for at in (0, width))
-        gated = graph.label(graph.apply("swiglu", *halves), f"{self.path}.gated")
-        return graph.run(gated, self.down)
-
-    def reference(self, model: NumpyModel, x: Array) -> Array:
-        gate, up = np.split(model.run(x, self.gate_up), 2, axis=-1)
-        return model.run(model.output(f"{self.path}.gated", silu(gate) * up), self.down)
 
 
 class Phi3(Family):
