@@ -145,7 +145,9 @@ def as_autogptq(module, shape, random):
 def as_mlx(module, shape, random):
     bits = 8 if module.endswith(".gate") else 4
     codes = random.integers(1 << bits, size=shape)
-    scales, biases = random.uniform(-0.1, 0.1, (2, *shape[:-1], shape[-1] // 32)).astype("f2")
+    spans, shares = random.uniform(0.3, 0.7, (2, *shape[:-1], shape[-1] // 32))
+    spans *= random.choice([-1, 1], spans.shape)
+    scales, biases = np.float16(spans / (1 << bits)), np.float16(-spans * shares)
     values = np.float32(codes) * scales.repeat(32, -1) + biases.repeat(32, -1)
     name = module.replace("experts", "switch_mlp")
     tensors = {"weight": packed(codes, bits), "scales": scales, "biases": biases}
