@@ -25,7 +25,7 @@ from tvm_qwen.compiler.graph.kernel import (
 )
 from tvm_qwen.compiler.graph.ops.fixed import CHECK_FINITE
 from tvm_qwen.compiler.graph.ops.recurrence import Recurrence, each_row
-from tvm_qwen.compiler.graph.shapes import Expr, Index, TensorType
+from tvm_qwen.compiler.graph.shapes import Dim, Expr, Index, TensorType
 from tvm_qwen.system.arrays import Array
 
 # In fixed point, 1 is 2^_BITS. The upper half of a product lacks _LOST of those bits.
@@ -103,7 +103,7 @@ class _DeltaRule(Recurrence):
     def _norms(self, x: Array, gain: float) -> tuple[Array, Array]:
         """Each vector's length, and the factor that normalises it and applies `gain`."""
         squares = _sum_in_order(np.square(x, dtype=np.float64), -1)[..., None]
-        gain, epsilon = np.float32([gain, self.epsilon]).tolist()
+        gain, epsilon = float(np.float32(gain)), float(np.float32(self.epsilon))
         return np.sqrt(squares) + _TINY, gain / np.sqrt(squares + epsilon)
 
     def _write_norms(self, name: str, x: Operand, gain: float) -> tuple[Expr, Expr]:
@@ -248,7 +248,7 @@ def _vector(x: Operand, at: Index) -> Operand:
     return Operand(x.shape[-1:], x.dtype, lambda index: x[[*at, *index]])
 
 
-def _add(totals: Operand, at: Expr, term: Expr) -> None:
+def _add(totals: Operand, at: Dim, term: Expr) -> None:
     store(totals, [at], totals[[at]] + term)
 
 
