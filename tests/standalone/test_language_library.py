@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -70,12 +71,16 @@ def test_two_contexts_at_once_each_give_the_hosts_tokens(language, project, tmp_
 
 
 def test_another_tokenizer_leaves_generation_from_ids(cli, tmp_path):
-    model, project = DATA / "cases" / "byte-fallback", tmp_path / "project"
+    model, project = tmp_path / "model", tmp_path / "project"
+    shutil.copytree(DATA / "cases" / "alone-llama3", model)
+    definition = json.loads((model / "tokenizer.json").read_text())
+    lowering = definition | {"normalizer": {"type": "Lowercase"}}
+    (model / "tokenizer.json").write_text(json.dumps(lowering))
     package = tvm_qwen.compile(model, tmp_path / "package", target="host", max_length=64).package
     outcome = cli("export", package.path, "--app", "library", "--prefix", "Tiny", "-o", project)
     assert outcome.status == 0
     assert "generates from ids, but has no tokenizer or chat" in outcome.err
-    assert "byte_fallback" in outcome.err
+    assert "the normalizer Lowercase" in outcome.err
     assert "Tiny_encode" not in (project / "include" / "Tiny.h").read_text()
     sampling = tvm_qwen.Sampling(seed=0, max_new_tokens=16)
     (completion,) = tvm_qwen.generate(package, ["A compiler is"], sampling)

@@ -3,7 +3,8 @@ import pytest
 from command_line import CHECKPOINT
 from tvm_qwen.generation.chat_template import ChatTemplate
 from tvm_qwen.generation.text import Tokenizer
-from tvm_qwen.standalone.template_pieces import system_pieces, template_pieces
+from tvm_qwen.standalone.template_pieces import conversation, system_pieces, template_pieces
+from tvm_qwen.standalone.template_words import ruled_in_messages
 from tvm_qwen.system.errors import InputError
 
 TOKENIZER = Tokenizer((CHECKPOINT / "tokenizer.json").read_text())
@@ -14,23 +15,33 @@ def template(content):
     return ChatTemplate(source, {})
 
 
+REASONING = "m.role == 'assistant' and '</think>' in m.content"
+AFTER = "m.content.split('</think>')[-1]"
+
+
 @pytest.mark.parametrize(
     "content",
     [
         "m.content | trim",
+        f"{AFTER}.lstrip('\\n') if {REASONING} else m.content",
+        f"{AFTER} if {REASONING} else m.content",
         (
-            "m.content.split('</think>')[-1].lstrip('\\n') "
-            "if m.role == 'assistant' and '</think>' in m.content else m.content"
+            f"(m.content | trim).split('</think>')[-1] if {REASONING} else m.content.rstrip() "
+            "if m.role == 'user' else m.content | trim"
         ),
     ],
 )
 def test_pieces_follow_a_template_that_rewrites_turns(content):
     turns = [" a ", "\nb</think>\n c ", "d", "\n e", "f\n"]
-    roles = ["system", "user", "assistant", "user", "assistant", "user"]
-    texts = ["@first@", *turns]
-    messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
-    pieces = template_pieces(template(content), TOKENIZER, texts[0], think=True)
-    assert pieces.render(turns) == template(content).render(messages)
+    pieces = template_pieces(template(content), TOKENIZER, "@first@", think=True)
+    assert pieces.render(turns) == template(content).render(conversation("@first@", turns))
+
+
+def test_a_rule_for_a_word_in_answers_is_refused_by_name():
+    source = template("m.content.replace('<cite>', '')")
+    pieces = template_pieces(source, TOKENIZER, None, think=True)
+    with pytest.raises(InputError, match="an answer with '<cite>'"):
+        ruled_in_messages(source, pieces, None, think=True)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,7 @@ def test_any_other_template_is_refused(content):
         ("m.content", "<system> a .<user>"),
         ("m.content | trim", "<system>a.<user>"),
         ("m.content | lower", None),
-        ("m.content or 'none'", None),
+        ("m.content or 'none'", "<system> a .<user>"),
         ("''", None),
         ("raise_exception('no system message')", None),
     ],
@@ -57,4 +68,5 @@ def test_a_system_message_has_pieces_only_where_it_is_copied(system, opening):
     source = template(f"({system}) if m.role == 'system' else m.content")
     pieces = template_pieces(source, TOKENIZER, None, think=True)
     found = system_pieces(source, TOKENIZER, pieces, think=True)
-    assert (found and found.opening(" a ")) == opening
+    assert (found and found.put_in(pieces, " a ").opening) == opening
+    assert not found or found.may_be_blank == (" or " not in system)

@@ -21,6 +21,7 @@ ADDS_BOS = "add_bos_token_to_chat"
 """Our key in tokenizer_config.json. llama.cpp adds a BOS to a chat, and transformers does not."""
 # Ideographs, which have no case and are not white space, so a template's filters keep them.
 _STAND_INS = range(0x20000, 0x2A6D0)
+_SHARING = 400
 _TAG = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
 
 
@@ -69,16 +70,35 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, think: bool = True) -> str:
         """The prompt for the assistant's next answer."""
+        (prompt,) = self.render_each([messages], think)
+        if isinstance(prompt, InputError):
+            raise prompt
+        return prompt
+
+    def render_each(
+        self, conversations: Sequence[Sequence[Message]], think: bool
+    ) -> list[str | InputError]:
+        """Each one's prompt, or why it has none. Many share a process, and so its limits."""
+        starts = range(0, len(conversations), _SHARING)
+        replies = (r for at in starts for r in self._run(conversations[at : at + _SHARING], think))
+        return [
+            InputError(f"the chat template {harmless(reply['problem'])}")
+            if "problem" in reply
+            else self._bos * (not reply["text"].lstrip().startswith(self._bos)) + reply["text"]
+            for reply in replies
+        ]
+
+    def _run(self, conversations: Sequence[Sequence[Message]], think: bool) -> list[dict[str, str]]:
         variables = {
             **self.special_tokens,
-            "messages": [dict(message) for message in messages],
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
             # Some templates ask only whether `enable_thinking` is defined.
             **({} if think else {"enable_thinking": False}),
         }
-        request = json.dumps({"source": self.source, "variables": variables}).encode()
+        each = [variables | {"messages": list(map(dict, messages))} for messages in conversations]
+        request = json.dumps({"source": self.source, "each": each}).encode()
         # -P keeps the modules beside the script from hiding the standard library's.
         process = run_to_end([sys.executable, "-P", template_process.__file__], request)
         if process.returncode == -signal.SIGXCPU:
@@ -88,11 +108,7 @@ class ChatTemplate:
             )
         if process.returncode:
             raise TvmQwenError(f"the chat template's process {describe_exit(process.returncode)}")
-        reply: dict[str, str] = json.loads(process.stdout)
-        if "problem" in reply:
-            raise InputError(f"the chat template {harmless(reply['problem'])}")
-        text = reply["text"]
-        return text if text.lstrip().startswith(self._bos) else self._bos + text
+        return list(json.loads(process.stdout))
 
 
 def render_prompt(

@@ -1,10 +1,11 @@
-"""The program that renders one chat template: a request in, and a reply out, both as JSON.
+"""The program that renders one chat template: conversations in, and replies out, both as JSON.
 
 A template is a stranger's program. Jinja's sandbox keeps it from our files, but one expression can
 take hours or all memory, and only a process of its own can be stopped within one.
 """
 
 import contextlib
+import functools
 import json
 import resource
 import sys
@@ -88,7 +89,8 @@ def _wants_parts(template: jinja2.Template, variables: Mapping[str, Any]) -> boo
     return False
 
 
-def _reply(source: str, variables: Mapping[str, Any]) -> dict[str, str]:
+@functools.cache
+def _compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True,
         lstrip_blocks=True,
@@ -96,9 +98,13 @@ def _reply(source: str, variables: Mapping[str, Any]) -> dict[str, str]:
     )
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+    return environment.from_string(source, helpers)
+
+
+def _reply(source: str, variables: Mapping[str, Any]) -> dict[str, str]:
     verdict = "is not valid"
     try:
-        template = environment.from_string(source, helpers)
+        template = _compiled(source)
         verdict = "failed"
         text = _render(template, variables, _wants_parts(template, variables))
     except MemoryError:
@@ -120,7 +126,7 @@ def _main() -> None:
     for kind, limit in limits.items():
         with contextlib.suppress(ValueError):  # the user's own limit is lower
             resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))
-    json.dump(_reply(**request), sys.stdout)
+    json.dump([_reply(request["source"], each) for each in request["each"]], sys.stdout)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,10 @@ class Tokenizer:
         id_: int | None = self._tokenizer.token_to_id(token)
         return id_
 
+    def normalized(self, text: str) -> str:
+        normalizer = self._tokenizer.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
     def encode(self, text: str, name: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` lets the tokenizer add its own, such as a leading BOS."""
         return list(_encoding(self._tokenizer, text, name, add_special_tokens).ids)
@@ -195,6 +199,9 @@ class TextStream:
             self._context, self._pending = self._context + self._pending, []
             self._cut_prompt, self._taken = None, len(text)
             return text[kept:]
+        # A byte token that is no character would turn the byte tokens before it into U+FFFD too.
+        if (alone := self._tokenizer.decode(self._pending)).startswith(_INCOMPLETE):
+            text = self._tokenizer.decode(self._context) + alone
         new = (text if last else text.rstrip(_INCOMPLETE))[self._taken :]
         self._taken += len(new)
         if new and whole:

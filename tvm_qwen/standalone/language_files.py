@@ -13,12 +13,13 @@ from tvm_qwen.generation.text import Tokenizer
 from tvm_qwen.package.c_source import render
 from tvm_qwen.package.language_model import LanguageModel
 from tvm_qwen.package.package import Package
-from tvm_qwen.standalone.template_pieces import system_pieces, template_pieces
+from tvm_qwen.standalone.template_pieces import SystemPieces, system_pieces, template_pieces
+from tvm_qwen.standalone.template_words import ruled_in_messages, ruled_in_system
 from tvm_qwen.standalone.tokenizer_tables import tokenizer_tables
 from tvm_qwen.system.errors import InputError
 
 LANGUAGE = Path(__file__).with_name("language")
-TOKENIZER_SOURCES = ("text.c", "normalize.c", "split.c", "merge.c", "tokenizer.c")
+TOKENIZER_SOURCES = ("text.c", "normalize.c", "split.c", "merge.c", "tokenizer.c", "detokenize.c")
 _TEXT_BYTES_PER_TOKEN, _LEAST_TEXT_BYTES, _MOST_TEXT_BYTES = 8, 1 << 13, 1 << 18
 
 
@@ -73,18 +74,24 @@ def _settings(
     pieces = template_pieces(template, tokenizer, system, think)
     empty = render_prompt(template, tokenizer, [*opening, {"role": "user", "content": ""}], think)
     tokens = len(tokenizer.encode_marked(empty, "the chat template"))
-    size = len(pieces.render([""]).encode(errors="surrogateescape"))
+    size = len((pieces.opening + 2 * pieces.lead + pieces.prompt).encode(errors="surrogateescape"))
     if tokens >= model.max_length or size >= text_bytes(model):
         raise InputError(
             "the system message and the chat template alone fill the context of "
             f"{model.max_length:,} tokens; shorten --system, or compile with a larger --max-length"
         )
     end = tokenizer.id_of(template.special_tokens.get("eos_token", ""))
+    any_system = system_pieces(template, tokenizer, pieces, think)
     return render(
         "standalone",
         "settings.h",
         pieces=pieces,
-        system_pieces=system_pieces(template, tokenizer, pieces, think),
+        takes_system=any_system is not None,
+        system=any_system or SystemPieces(),
+        ruled_words=ruled_in_messages(template, pieces, system, think),
+        ruled_system_words=ruled_in_system(template, pieces, any_system, think)
+        if any_system
+        else [],
         sampling=sampling,
         max_new_tokens=min(sampling.max_new_tokens or 0, model.max_length),
         sampling_fields=sampling_fields(model, sampling),

@@ -14,7 +14,7 @@ from tvm_qwen.system.progress import Progress
 _EXAMPLE_PROMPT = "A compiler is"
 # The header gives sizes but no layouts; the C asserts that they are enough. A chat has three
 # buffers of text and 7 words of work for each byte, and each struct has a few fields more.
-_CHAT_BYTES_PER_TEXT_BYTE, _FIELD_BYTES = 3 + 4 * 7, 128
+_CHAT_BYTES_PER_TEXT_BYTE, _FIELD_BYTES = 3 + 4 * 7, 256
 
 
 def language_extension(

@@ -46,7 +46,7 @@ void tq_converse(void) {
     tq_print("> ");
     struct tq_text message = {line, 0};
     enum tq_line_status status = tq_read_line(line, sizeof line, &message.size);
-    const struct tq_text word = tq_trimmed(message);
+    const struct tq_text word = tq_trimmed(message, TQ_TRIM_BOTH);
     if (status == TQ_LINE_END_OF_INPUT) {
       tq_print("\n");
       return;
@@ -61,6 +61,10 @@ void tq_converse(void) {
       tq_print("[The conversation starts again.]\n");
     } else if (looks_like_command(word)) {
       tq_print("[That is not a command; there are /reset, /help and /exit.]\n");
+    } else if (tq_message_problem(message)) {
+      tq_print("[That cannot be sent: ");
+      tq_print(tq_message_problem(message));
+      tq_print(".]\n");
     } else if (word.size) {
       answer(message);
     }

@@ -98,6 +98,10 @@ static struct tq_text text(int flag) {
   return given;
 }
 
+static void check(int flag, const char *problem) {
+  if (problem) tq_hosted_stop("--%s: %s", name_of(flag), problem);
+}
+
 /* `stops` has room for every argument. */
 static void take(int flag, struct tq_text *stops) {
   struct tq_answering *how = &tq_chat_settings;
@@ -106,12 +110,15 @@ static void take(int flag, struct tq_text *stops) {
       tq_print(usage);
       exit(0);
     case PROMPT:
-      if (!tq_trimmed(text(flag)).size) tq_hosted_stop("--prompt is empty; give a message");
+      if (!tq_trimmed(text(flag), TQ_TRIM_BOTH).size) {
+        tq_hosted_stop("--prompt is empty; give a message");
+      }
+      check(flag, tq_message_problem(text(flag)));
       tq_command.prompt = optarg;
       break;
     case SYSTEM:
-      if (!CHAT_TAKES_SYSTEM) tq_hosted_stop("--system: the chat template has no place for it");
       how->system = text(flag);
+      check(flag, tq_system_problem(how->system));
       break;
     case THREADS:
       tq_command.threads = (uint32_t)whole(flag, 1, TQ_MAX_HARTS);

@@ -3,8 +3,9 @@
 #include "tq_tokenizer.h"
 
 #define NONE UINT32_MAX
+#define WORDS_A_SYMBOL 6
 
-/* The symbols form a linked list. Each is named by the place of its first byte. */
+/* The symbols form a linked list. Each is named by its first place in the word. */
 struct word {
   uint32_t count;
   uint32_t *ids, *next, *previous;
@@ -52,12 +53,59 @@ static void join(const struct word *word, uint32_t symbol) {
   if (before != NONE) set_rank(word, before, rank_at(word, before));
 }
 
-size_t tq_merge_word(struct tq_text text, uint32_t *work) {
-  uint32_t n = 0;
-  for (size_t i = 0; i < text.size; i++) {
-    uint32_t id = tq_byte_ids[text.bytes[i]];
-    if (id != TQ_NO_TOKEN) work[n++] = id;
+static uint32_t whole_word_id(struct tq_text text) {
+  for (size_t low = 0, high = tq_tokenizer.whole_word_count; low < high;) {
+    size_t middle = (low + high) / 2;
+    int order = tq_compare(tq_spelling(tq_whole_words[middle]), text);
+    if (order == 0) return tq_whole_words[middle];
+    if (order < 0) low = middle + 1;
+    else high = middle;
   }
+  return TQ_NO_TOKEN;
+}
+
+static uint32_t letter_id(uint32_t code) {
+  size_t low = 0, high = tq_tokenizer.letter_count;
+  while (high - low > 1) {
+    size_t middle = (low + high) / 2;
+    *(tq_letters[middle].code <= code ? &low : &high) = middle;
+  }
+  return high && tq_letters[low].code == code ? tq_letters[low].id : TQ_NO_TOKEN;
+}
+
+static bool has_byte_ids(struct tq_text text) {
+  while (text.size && tq_byte_ids[text.bytes[text.size - 1]] != TQ_NO_TOKEN) text.size--;
+  return !text.size;
+}
+
+/* The symbols before any merge, which are no more than the bytes. As in Hugging Face's tokenizers,
+ * an unknown one waits for the next letter, so bytes may overtake it. */
+static uint32_t spell(struct tq_text text, uint32_t *ids) {
+  uint32_t count = 0;
+  bool owes_unknown = false;
+  for (size_t at = 0, end = 0; at < text.size; at = end) {
+    uint32_t code = tq_tokenizer.is_byte_level ? text.bytes[end++] : tq_read_character(text, &end);
+    uint32_t id = letter_id(code);
+    if (id != TQ_NO_TOKEN) {
+      if (owes_unknown) ids[count++] = tq_tokenizer.unknown_id;
+      owes_unknown = false;
+      ids[count++] = id;
+    } else if (has_byte_ids(tq_slice(text, at, end))) {
+      while (at < end) ids[count++] = tq_byte_ids[text.bytes[at++]];
+    } else {
+      if (owes_unknown && !tq_tokenizer.fuses_unknowns) ids[count++] = tq_tokenizer.unknown_id;
+      owes_unknown = tq_tokenizer.unknown_id != TQ_NO_TOKEN;
+    }
+  }
+  if (owes_unknown) ids[count++] = tq_tokenizer.unknown_id;
+  return count;
+}
+
+size_t tq_merge_word(struct tq_text text, uint32_t *work, size_t words) {
+  if (words < text.size) return TQ_NO_ROOM;
+  if ((work[0] = whole_word_id(text)) != TQ_NO_TOKEN) return 1;
+  uint32_t n = spell(text, work);
+  if (words / WORDS_A_SYMBOL < n) return TQ_NO_ROOM;
   if (n <= 1) return n;
 
   const struct word word = {n, work, work + n, work + 2 * n, work + 3 * n, work + 4 * n};

@@ -1,11 +1,14 @@
 #include "tq_text.h"
 
 bool tq_starts_with(struct tq_text text, struct tq_text prefix) {
-  if (prefix.size > text.size) return false;
-  for (size_t i = 0; i < prefix.size; i++) {
-    if (text.bytes[i] != prefix.bytes[i]) return false;
+  return prefix.size <= text.size && !tq_compare(tq_slice(text, 0, prefix.size), prefix);
+}
+
+int tq_compare(struct tq_text a, struct tq_text b) {
+  for (size_t i = 0; i < a.size && i < b.size; i++) {
+    if (a.bytes[i] != b.bytes[i]) return a.bytes[i] - b.bytes[i];
   }
-  return true;
+  return (a.size > b.size) - (a.size < b.size);
 }
 
 /* The bytes in a character that starts with this one, or 0 if none does. */

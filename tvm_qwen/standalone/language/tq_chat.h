@@ -4,7 +4,7 @@
 
 #include "settings.h"
 #include "tq_generator.h"
-#include "tq_text.h"
+#include "tq_tokenizer.h"
 
 struct tq_answering {
   struct tq_sampling sampling;
@@ -30,27 +30,34 @@ struct tq_reply {
   size_t passed; /* the bytes in which no stop text starts */
   size_t shown;  /* those of them that are not hidden, which have moved to the front */
   bool has_stopped, is_full;
-  struct tq_utf8_stream stream;
+  struct tq_detokenizer detokenizer;
   const struct tq_answering *how;
 };
 
 /* Start it at zero, or with tq_chat_reset. */
 struct tq_chat {
-  uint8_t history[CHAT_TEXT_BYTES]; /* all that comes before the next message */
+  uint8_t history[CHAT_TEXT_BYTES]; /* the lead, and then the opening and the earlier turns */
   size_t size;                      /* which goes on growing when `history` is full */
+  size_t lead_size;
+  size_t latest_start, latest_end; /* of the latest answer */
   struct tq_reply answer;
   uint32_t ids[TQ_MAX_LENGTH], work[CHAT_WORK_WORDS];
 };
 
-/* Answers the user's next message. One that does not fit is refused, as is a system message without
- * CHAT_TAKES_SYSTEM. A refusal or a fault leaves no trace in the conversation. */
+/* Why the chat cannot take a text as a message, or as the system message. Null if it can. */
+const char *tq_message_problem(struct tq_text text);
+const char *tq_system_problem(struct tq_text text);
+
+/* Answers the user's next message. One that does not fit or has a problem is refused. A refusal or
+ * a fault leaves no trace in the conversation. */
 enum tq_finish tq_chat_answer(struct tq_chat *chat, struct tq_generator *generator,
                               struct tq_text message, const struct tq_answering *how);
 
 static inline void tq_chat_reset(struct tq_chat *chat) { chat->size = 0; }
 static inline bool tq_chat_is_new(const struct tq_chat *chat) { return chat->size == 0; }
 
-/* Without the white space at either end, as Jinja's `trim`. */
-struct tq_text tq_trimmed(struct tq_text text);
+/* Where white space is taken away. TQ_TRIM_BOTH is Jinja's `trim`. */
+enum tq_trim { TQ_TRIM_START = 1, TQ_TRIM_END, TQ_TRIM_BOTH, TQ_TRIM_ONLY_NEWLINES };
+struct tq_text tq_trimmed(struct tq_text text, enum tq_trim trim);
 
 #endif

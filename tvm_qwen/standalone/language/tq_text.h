@@ -18,6 +18,9 @@ static inline struct tq_text tq_slice(struct tq_text text, size_t start, size_t 
 }
 bool tq_starts_with(struct tq_text text, struct tq_text prefix);
 
+/* Negative, zero or positive, as `a` sorts before `b`, equals it or sorts after it. */
+int tq_compare(struct tq_text a, struct tq_text b);
+
 /* Reads the character at `*at`, and moves past it. A byte that starts none, or the longest start
  * of one that is not completed, reads as TQ_REPLACEMENT. */
 uint32_t tq_read_character(struct tq_text text, size_t *at);
@@ -37,17 +40,12 @@ size_t tq_utf8_push(struct tq_utf8_stream *stream, uint8_t byte, uint32_t charac
 /* Ends the stream. Returns whether it held part of a character, which is one TQ_REPLACEMENT. */
 bool tq_utf8_end(struct tq_utf8_stream *stream);
 
-enum tq_class {
-  TQ_LETTER = 1, /* \p{L} */
-  TQ_NUMBER = 2, /* \p{N} */
-  TQ_SPACE = 4,  /* \s */
-  TQ_DIGIT = 8,  /* what the Digits pre-tokenizer sets apart */
-};
-
 /* A run of characters that lasts until the next one starts. */
 struct tq_run {
   uint32_t first;
-  uint8_t classes, combining_class;
+  uint16_t kind; /* the tokenizer's patterns treat the characters of a kind alike */
+  bool is_space;
+  uint8_t combining_class;
 };
 struct tq_decomposition {
   uint32_t character, parts[4]; /* in full, and padded with zeros */
@@ -61,7 +59,7 @@ extern const struct tq_run tq_runs[];
 extern const struct tq_decomposition tq_decompositions[];
 extern const struct tq_composition tq_compositions[];
 extern const struct tq_unicode {
-  size_t run_count, decomposition_count, composition_count;
+  size_t kind_count, run_count, decomposition_count, composition_count;
 } tq_unicode;
 
 const struct tq_run *tq_run_of(uint32_t character);

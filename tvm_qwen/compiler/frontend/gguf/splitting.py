@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tvm_qwen.generation.tokenizer_format import (
     BYTES,
+    GPT2_WORDS,
     QWEN35_WORDS,
     QWEN_WORDS,
     Definition,
@@ -12,7 +13,6 @@ from tvm_qwen.generation.tokenizer_format import (
 )
 
 _LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -81,5 +81,5 @@ SPLITTINGS = {
             r"\p{N}",
         )
     ),
-    "default": Splitting(_by(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
+    "default": Splitting(_by(r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
 }
