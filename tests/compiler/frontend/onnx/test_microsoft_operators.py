@@ -62,8 +62,7 @@ def n_bits(bits, zeros=None, groups=None):
 def bnb4(kind, depth, count, transposed=1):
     constants = {"b": codes(-(-depth * count // 2)), "s": normal(5, -(-depth * count // 16))}
     options = f"K={depth}, N={count}, block_size=16, quant_type={kind}, transB={transposed}"
-    inputs = {"x": X[..., : depth if transposed else count]}
-    return f"y = com.microsoft.MatMulBnb4<{options}>(x, b, s)", inputs, constants
+    return f"y = com.microsoft.MatMulBnb4<{options}>(x, b, s)", {"x": X[..., :depth]}, constants
 
 
 def simple(call, **constants):
@@ -190,7 +189,6 @@ GRAPHS = {
     "4-bit-uneven-groups": n_bits(4, None, RNG.integers(3, size=40)),
     "fp4": bnb4(0, 40, 6),
     "nf4-odd": bnb4(1, 39, 5),
-    "nf4-untransposed": bnb4(1, 32, 7, 0),
     "gather-zeros": (
         "y = com.microsoft.GatherBlockQuantized<block_size=16>(b, i, s, z)",
         {"i": np.array([[4, -2, 0]])},
@@ -253,6 +251,11 @@ def test_a_negative_position_stops_the_run():
 def test_an_attribute_that_is_idle_by_default_is_refused_at_other_values(setting):
     with pytest.raises(InputError, match=f"{setting.partition('=')[0]}' = .* is not supported"):
         imported(model_of(*attention(f", {setting}", **PROMPT)))
+
+
+def test_the_backward_pass_of_matmul_bnb4_is_refused():
+    with pytest.raises(InputError, match="'transB' = 0 is not supported"):
+        imported(model_of(*bnb4(1, 32, 32, transposed=0)))
 
 
 def test_every_default_that_onnx_runtime_writes_out_is_taken():

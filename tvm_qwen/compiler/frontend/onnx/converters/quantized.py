@@ -190,7 +190,7 @@ def _note_unused(g: OnnxGraph, zeros: Var, blocks: int) -> None:
         g.notes.append(_UNUSED_ZEROS)
 
 
-@converts("MatMulBnb4", domain=MICROSOFT, idle={"training_mode": [0]})
+@converts("MatMulBnb4", domain=MICROSOFT, idle={"training_mode": [0], "transB": [1]})
 def matmul_bnb4(
     g: OnnxGraph,
     x: Var,
@@ -201,7 +201,6 @@ def matmul_bnb4(
     N: int,
     block_size: int,
     quant_type: int,
-    transB: int = 1,
 ) -> Var:
     """The whole matrix [N, K] is one row of blocks, with the high nibble of each byte first."""
     if quant_type not in range(len(_BNB4_TABLES)):
@@ -212,7 +211,7 @@ def matmul_bnb4(
     values = g.slice(g.reshape(values, [-1]), 0, 0, N * K)
     scales = g.reshape(scales, [-(-N * K // block_size)])
     rows = g.reshape(_expand(g, values, scales, None, 0, block_size), [N, K])
-    return matmul(g, x, g.transpose(rows) if transB else rows)
+    return matmul(g, x, g.transpose(rows))
 
 
 @converts("GatherBlockQuantized", domain=MICROSOFT)
