@@ -114,9 +114,7 @@ class _Weight:
     def fit(self, index: tuple[int, ...], moments: Moments) -> None:
         """`moments` are in the model's own units."""
         balance, shifts = self._balance[index], self._shifts[index]
-        squares = (
-            shifted(moments.squares, balance.T + balance) if balance.any() else moments.squares
-        )
+        squares = shifted(shifted(moments.squares, balance), balance.T)
         scaled = Moments(moments.rows, squares, shifted(moments.products, balance.T + shifts.T))
         self._keep(index, round_to_fit(self._scaled(index), scaled, self._numbers))
 
@@ -164,7 +162,12 @@ class _Branch:
         """Takes both runs on. The second goes to the experts that the first chose."""
 
         def result(x: Array, multiply: Callable[..., Array]) -> Array:
-            model.rounding = lambda w, key: _Watched(w, multiply=partial(multiply, key))
+            def watched(vectors: Array, key: str) -> Matrix:
+                if key not in self.keys:
+                    return Matrix(vectors)
+                return _Watched(vectors, multiply=partial(multiply, key))
+
+            model.rounding = watched
             return model.run(x, *layers).astype(np.float32, copy=False)
 
         output = result(exact, self._record)
@@ -180,13 +183,10 @@ class _Branch:
 
     def _record(self, key: str, index: tuple[int, ...], vectors: Array, rows: Array) -> Array:
         products = np.asarray(rows @ vectors[index].T)
-        if key in self.keys:
-            self._wanted.setdefault((key, index), products)
+        self._wanted.setdefault((key, index), products)
         return products
 
     def _round(self, key: str, index: tuple[int, ...], vectors: Array, rows: Array) -> Array:
-        if key not in self.keys:
-            return np.asarray(rows @ vectors[index].T)
         if key not in self.weights:
             self.weights[key] = _Weight(vectors, self.format)
         weight, name = self.weights[key], (key, index)
@@ -205,9 +205,8 @@ def _gain(products: Array, output: Array) -> float:
         return 0
     before, after = (np.diff(each[:64].astype(np.float64), axis=0) for each in (products, output))
     gain = np.vdot(before, after) / np.vdot(before, before)
-    return (
-        float(gain) if np.linalg.norm(after - gain * before) < 1e-3 * np.linalg.norm(after) else 0
-    )
+    is_exact = np.linalg.norm(after - gain * before) < 1e-3 * np.linalg.norm(after)
+    return float(gain) if is_exact else 0
 
 
 def _norms(rows: Array) -> Array:
