@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,34 +40,33 @@ def compile_all(h: Harness, folder: Path) -> None:
 
 
 def race(h: Harness, folder: Path) -> None:
-    with contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(_engine(folder / size)) for size in (_PLAIN, _RECURRENT)]
-        rounds = [
-            [_token_seconds(engine, seed, _PROMPT_TOKENS, _DECODED_TOKENS) for engine in engines]
-            for seed in range(h.rounds)
-        ]
-    plain, ours = np.min(rounds, axis=0)
+    prompts = {folder / size: _PROMPT_TOKENS for size in (_PLAIN, _RECURRENT)}
+    plain, ours = _token_seconds(h, prompts, _DECODED_TOKENS)
     note = f"{ours:.3g} s against {plain:.3g} s"
     h.figure("a decoded token", ours / plain, "x 0.6B", at_most=2, note=note)
 
 
 def late_in_a_text(h: Harness, folder: Path) -> None:
-    seconds, sizes = [], []
-    for length in (_NEAR, _FAR):
-        with _engine(path := folder / str(length)) as engine:
-            seconds.append(_token_seconds(engine, 0, length, _LAYER_TOKENS))
-        sizes.append(region_sizes(Package.open(path).memory_map)["state"] / 2**20)
+    prompts = {folder / str(length): length for length in (_NEAR, _FAR)}
+    seconds = _token_seconds(h, prompts, _LAYER_TOKENS)
+    sizes = [region_sizes(Package.open(path).memory_map)["state"] / 2**20 for path in prompts]
     for name, (near, far), unit, most in (("time", seconds, "s", 1.1), ("state", sizes, "MiB", 1)):
         title, note = f"a layer's {name} at {_FAR:,}", f"{far:.3g} {unit} against {near:.3g} {unit}"
         h.figure(title, far / near, f"x at {_NEAR}", at_most=most, note=note)
 
 
-def _engine(path: Path) -> Engine:
-    return Engine(Package.open(path))
+def _token_seconds(h: Harness, prompts: Mapping[Path, int], tokens: int) -> list[float]:
+    """For each package, after a prompt of that length: the shortest time between two tokens.
 
+    They take turns, and from the second round on find their prompts cached.
+    """
 
-def _token_seconds(engine: Engine, seed: int, prompt_tokens: int, tokens: int) -> float:
-    """The shortest time from one token to the next, by the host's clock."""
-    prompt = seeded_prompt(seed, prompt_tokens)
-    stream = engine.stream([prompt], Sampling(max_new_tokens=1 + tokens, seed=0))
-    return float(np.diff([time.monotonic() for _ in stream]).min())
+    def shortest(engine: Engine, length: int) -> float:
+        sampling = Sampling(max_new_tokens=1 + tokens, seed=0)
+        arrivals = [time.monotonic() for _ in engine.stream([seeded_prompt(0, length)], sampling)]
+        return float(np.diff(arrivals).min())
+
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(Engine(Package.open(path))) for path in prompts]
+        rounds = [list(map(shortest, engines, prompts.values())) for _ in range(h.rounds)]
+    return list(map(min, zip(*rounds, strict=True)))
