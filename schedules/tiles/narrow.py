@@ -6,8 +6,8 @@ out. With T[j] the sum over a group of activation times (lane >> j·b), column j
     T[j] - 2^b · T[j + 1] - bias · (the sum of the activations)
 
 modulo the size of T, and T starts from what cancels the last term. So a line of weights, which is
-one register, takes F - 1 shifts, and then F multiplies for each row. A group's
-offset, or its zero point, never enters T: it meets that same sum of the activations, once.
+one register, takes F - 1 shifts, and then F multiplies for each row. A group's offset, or its
+zero point, never enters T: it meets that same sum of the activations, once.
 
 An in-order core finishes its instructions in order too, so a quick scalar one waits for the vector
 one before it. Hence a group is unrolled, with few of those between its multiplies. A load or a
@@ -241,7 +241,7 @@ class _OneRow(_Pass):
 
     def __init__(self, r: Routine, lanes: _Lanes, tile: TileShape, rows: range) -> None:
         super().__init__(r, lanes, tile, rows, _SPARE)
-        [self.total] = r.take(1)
+        self.total = r.take(1)[0] if lanes.has_offsets else ""
 
     def write(self) -> None:
         super().write()
