@@ -91,7 +91,7 @@ def test_flags_take_the_place_of_the_exported_settings(host, drawn):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in drawn.items()]
     flags += "--prompt", TURNS[0], "--system", "Be é"
     assert chat(host, *flags).stdout == whole + "\n"
-    stop = re.findall("[a-z]", whole)[-1]
+    stop = re.sub(r"\\[xu][0-9a-f]+", "", whole)[-1]  # the last character that is shown as it is
     [cut] = answers(host, tvm_qwen.Sampling(**drawn, stop=(stop,)), TURNS[:1], system="Be é")
     assert (
         chat(host, *flags, "--stop", stop, "--stop", "never").stdout == cut + "\n" != whole + "\n"
