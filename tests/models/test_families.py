@@ -41,11 +41,17 @@ def check_logits(package, expected):
 
 
 def check_tokens(package, expected):
+    def until_an_end(tokens):
+        """The stored tokens go on past one, and a GGUF file has more of them."""
+        ends = package.extras["language_model"]["defaults"]["end_ids"]
+        return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in ends), None)]
+
+    answers = list(map(until_an_end, expected.tokens))
     together = tvm_qwen.generate(package, expected.prompts, GREEDY)
-    assert [list(each.token_ids) for each in together] == expected.tokens
+    assert [list(each.token_ids) for each in together] == answers
     with Engine(package) as engine:
         alone = [each for prompt in expected.prompts for each in engine.generate([prompt], GREEDY)]
-    assert [list(each.token_ids) for each in alone] == expected.tokens
+    assert [list(each.token_ids) for each in alone] == answers
 
 
 def check_second_turn(package):
