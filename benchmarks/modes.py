@@ -37,7 +37,7 @@ _MODES = {
     "int4, 8-bit activations": ("int4", *_NARROW),
 }
 _RIVAL = "Q4_0, 8-bit embedding"
-_MOST_OF_RIVALS_KL, _MOST_KL_OF_NARROWING, _MOST_INSTRUCTIONS = 0.75, 0.01, 0.2
+_MOST_OF_RIVALS_KL, _MOST_KL_OF_NARROWING, _MOST_INSTRUCTIONS = 0.45, 0.01, 0.2
 _ROUNDS, _SHORT_PROMPT, _DECODED_TOKENS = 7, 4, 8
 
 # By heading, and then by mode.
