@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import tvm_qwen
 from checkpoint_files import edit_tensors
@@ -91,8 +92,11 @@ def test_calibration_brings_the_logits_nearer(package, tmp_path):
     assert ours.outputs[0].mean_kl < 0.8 * plain.outputs[0].mean_kl
 
 
-def test_calibrating_again_gives_the_same_weights(package):
-    assert digests(CHECKPOINT) == {key: each.digest for key, each in read_fitted(package).items()}
+@pytest.mark.parametrize("threads", [1, 3])
+def test_calibrating_again_gives_the_same_weights(package, threads):
+    with threadpool_limits(threads):
+        again = digests(CHECKPOINT)
+    assert again == {key: each.digest for key, each in read_fitted(package).items()}
 
 
 def test_validate_does_not_take_the_weights_of_another_model(package, tmp_path):

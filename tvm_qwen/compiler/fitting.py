@@ -10,9 +10,10 @@ from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from tvm_qwen.compiler.graph.balance import BALANCES
-from tvm_qwen.compiler.graph.ops.fixed import BITS, RowShift, shifted
+from tvm_qwen.compiler.graph.ops.fixed import BITS, RowShift, map_chunks, shifted
 from tvm_qwen.models.decoder import EMBEDDING, Layer, NumpyModel, WeightSource
 from tvm_qwen.models.layers import Block
 from tvm_qwen.models.matrix import Matrix
@@ -25,6 +26,7 @@ from tvm_qwen.system.errors import InputError
 from tvm_qwen.system.progress import Progress
 
 _STAGE = "Calibrating"
+_ROWS_AT_ONCE = 512
 # A weight's key, and the index of a matrix in its stack.
 _Name = tuple[str, tuple[int, ...]]
 
@@ -52,6 +54,8 @@ def fit(
     progress: Progress,
 ) -> dict[str, Fitted]:
     """Rounds the weights of `keys` to `format`."""
+    import scipy.linalg  # noqa: F401  # its own BLAS is limited only once it is loaded
+
     model, lengths = NumpyModel(checkpoint), [len(text) for text in texts]
     model.place(np.concatenate([*map(np.arange, lengths)]), np.arange(len(texts)).repeat(lengths))
     exact = rounded = checkpoint.load(EMBEDDING)[np.concatenate(texts)]
@@ -59,7 +63,8 @@ def fit(
     for layers, is_added in _branches(checkpoint.config.layers):
         progress.advance(_STAGE, len(found), len(keys), layers[-1].path)
         branch = _Branch(keys, format)
-        with np.errstate(all="ignore"):
+        # BLAS orders its sums by its number of threads, and one bit can change a rounding.
+        with np.errstate(all="ignore"), threadpool_limits(1):
             exact, rounded = branch.run(model, layers, exact, rounded, is_added=is_added)
         found |= {key: weight.fitted() for key, weight in branch.weights.items()}
     # A layer may have a matrix that it never multiplies by.
@@ -182,7 +187,7 @@ class _Branch:
         return after, rounded + result(rounded, self._round)
 
     def _record(self, key: str, index: tuple[int, ...], vectors: Array, rows: Array) -> Array:
-        products = np.asarray(rows @ vectors[index].T)
+        products = _product(rows, vectors[index].T)
         self._wanted.setdefault((key, index), products)
         return products
 
@@ -196,7 +201,14 @@ class _Branch:
             if not (np.isfinite(sizes).all() and np.isfinite(moments.products).all()):
                 raise InputError(f"{key} meets values beyond float32 on the calibration text")
             weight.fit(index, moments)
-        return np.asarray(rows @ weight.rounded(index).T)
+        return _product(rows, weight.rounded(index).T)
+
+
+def _product(a: Array, b: Array) -> Array:
+    """On several cores, in pieces that do not depend on how many there are."""
+    result = np.empty((len(a), b.shape[1]), np.result_type(a, b))
+    map_chunks(lambda rows: np.matmul(a[rows], b, out=result[rows]), a, _ROWS_AT_ONCE)
+    return result
 
 
 def _gain(products: Array, output: Array) -> float:
@@ -219,4 +231,4 @@ def _moments(rows: Array, wanted: Array, sizes: Array) -> Moments:
     weighted = rows * shares
     squares = weighted.T @ weighted
     weighted *= shares
-    return Moments(len(rows), squares, weighted.T @ wanted)
+    return Moments(len(rows), squares, _product(weighted.T, wanted))
