@@ -9,17 +9,21 @@ VENV := $(VENV_$(FROM))
 BIN := $(VENV)/bin
 TORCH_VENV := build/torch-venv
 
-.PHONY: demo test lint bench tuning-logs setup install-checkout install-wheel lock torch-venv test-data
+.PHONY: demo test test-tools lint bench tuning-logs setup install-checkout install-wheel lock torch-venv test-data
 .DELETE_ON_ERROR:
 
 demo: setup
 	$(BIN)/python -m tvm_qwen.cli.demo $(if $(MODEL),"$$MODEL")
 
-test: setup lint
+# The system's packages are installed while the linters run.
+test: setup
+	@$(MAKE) --jobs 2 --no-print-directory --assume-old install-$(FROM) lint test-tools
+	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+test-tools:
 	@scripts/require.sh llvm-mca >/dev/null
 	@scripts/require.sh verilator
 	@scripts/require.sh qemu-user >/dev/null
-	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: install-$(FROM)
 	$(BIN)/ruff check

@@ -1,4 +1,5 @@
 import functools
+import gc
 import shutil
 import signal
 from pathlib import Path
@@ -14,6 +15,11 @@ from tvm_qwen.system import user_cache
 from tvm_qwen.system.arrays import write_npz
 
 
+def pytest_collection_finish():
+    """Spares every later collection a walk over TVM, onnx and the tests themselves."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _heed_ctrl_c():
     """A shell starts a background job with SIGINT ignored, and its children inherit that."""
@@ -27,12 +33,13 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture
 def private_cache(cache_home, monkeypatch):
-    """Each worker has its own, but for zig's libraries and the simulator, which build slowly."""
-    shared, own = user_cache.root() / "rtl", cache_home / "tvm-qwen" / "rtl"
-    if not own.is_symlink():
-        shared.mkdir(parents=True, exist_ok=True)
-        own.parent.mkdir(exist_ok=True)
-        own.symlink_to(shared)
+    """Each worker has its own packages. The rest is slow to build, and so is shared."""
+    for part in ("rtl", "runtime"):
+        shared, own = user_cache.root() / part, cache_home / "tvm-qwen" / part
+        if not own.is_symlink():
+            shared.mkdir(parents=True, exist_ok=True)
+            own.parent.mkdir(exist_ok=True)
+            own.symlink_to(shared)
     monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(user_cache.root() / "zig"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
 

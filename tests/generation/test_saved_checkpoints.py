@@ -16,15 +16,8 @@ CASES = Path(__file__).parents[1] / "data" / "cases"
 SMALL = ["--harts", "1", "--max-length", "32"]
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
 @pytest.fixture
-def command(capsys, monkeypatch, cache):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-
+def command(capsys, monkeypatch, private_cache):
     def run(*words, stdin=""):
         monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
         return main([*map(str, words)]), *capsys.readouterr()
