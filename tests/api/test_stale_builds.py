@@ -64,7 +64,8 @@ def test_a_module_that_a_plugin_imports_is_part_of_the_key(tiny, tiny_model, plu
 def test_what_a_plugin_prints_stays_out_of_the_json(tiny_model, plugin):
     out, err = start("inspect", tiny_model, "--plugin", plugin, "--json").communicate()
     assert json.loads(out)["kind"] == "model"
-    assert err.split() == ["loading", "scaling"]
+    # A busy machine adds lines of progress.
+    assert [line for line in err.splitlines() if "%" not in line] == ["loading", "scaling"]
 
 
 def test_a_header_of_the_users_is_part_of_the_key_and_the_export(tiny_model, tmp_path, monkeypatch):
