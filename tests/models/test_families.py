@@ -1,7 +1,6 @@
 """Every family against transformers. TVM_QWEN_ALL_MODES=1 adds the slow runs on QEMU."""
 
 import json
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +10,7 @@ import pytest
 import tvm_qwen
 from exported_project import replies
 from family_files import FAMILIES, NAMES, Expected, changed_copy, variants
+from slow_cases import slow
 from tvm_qwen.compiler.frontend.model import open_checkpoint
 from tvm_qwen.generation.chat import Chat
 from tvm_qwen.generation.chat_template import ChatTemplate, render_prompt
@@ -27,7 +27,6 @@ SIZES = {"max_length": 256, "max_batch": 3, "chunk_rows": 16, "harts": 1}
 QUESTIONS = ["What is the capital of France?", "And then?"]
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
-slow = pytest.mark.skipif(not os.environ.get("TVM_QWEN_ALL_MODES"), reason="takes minutes")
 
 
 def check_logits(package, expected):

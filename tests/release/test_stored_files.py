@@ -16,6 +16,7 @@ import pytest
 import ziglang
 
 import tvm_qwen
+from slow_cases import slow_case
 
 HERE = Path(__file__).parent
 ZIG = f"{Path(ziglang.__file__).with_name('zig')} cc"
@@ -88,7 +89,7 @@ def test_a_stored_package_says_that_it_cannot_count_cycles(unpack, cli, version)
     assert outcome.refused("cannot count cycles", "compile the model again")
 
 
-@pytest.mark.parametrize("package", VERSION_2)
+@pytest.mark.parametrize("package", [*VERSION_2[::2], *map(slow_case, VERSION_2[1::2])])
 def test_a_stored_package_keeps_its_estimate_and_exports_a_kernel(unpack, cli, package):
     unpack(2, package)
     released = json.loads(Path("expected/estimates.json").read_text())[package]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from graphs import booted, forward, quantized_weight
+from slow_cases import slow_case
 from tvm_qwen.compiler.graph.graph import Graph
 from tvm_qwen.compiler.graph.ops.indexing import Gather
 from tvm_qwen.compiler.graph.ops.matmul import MatMul
@@ -42,8 +43,8 @@ def products(rng, grids):
         (128, {"numerics": "int8"}),
         (256, {"numerics": "int4", "activation_bits": 8}),
         (512, {"numerics": "int4"}),
-        (1024, {"numerics": "int8", "activation_bits": 8, "mtune": "spacemit-x60"}),
-        (512, {"numerics": "int4", "activation_bits": 8, "mtune": "sifive-x280"}),
+        slow_case(1024, {"numerics": "int8", "activation_bits": 8, "mtune": "spacemit-x60"}),
+        slow_case(512, {"numerics": "int4", "activation_bits": 8, "mtune": "sifive-x280"}),
     ],
 )
 def test_every_count_of_rows_gives_the_scalar_bits(vlen, mode):

@@ -10,6 +10,7 @@ import ziglang
 
 import tvm_qwen
 from command_line import CHECKPOINT
+from slow_cases import slow_case
 from tvm_qwen import InputError, TvmQwenError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "matrix_unit"
@@ -53,8 +54,8 @@ def test_the_example_needs_its_set_up(tmp_path):
             {"numerics": "int4", "activation_bits": 8},
             ["int4-a8:3x8x4", "int4-a8:1x8x4", "int8-a8:2x4x1", "fixed:2x4x8"],
         ),
-        ({"numerics": "int4"}, ["int4:2x3x16", "int8:2x2x8"]),
-        ({"numerics": "fp32", "cache_bits": 16}, ["fp32:2x4x4"]),
+        slow_case({"numerics": "int4"}, ["int4:2x3x16", "int8:2x2x8"]),
+        slow_case({"numerics": "fp32", "cache_bits": 16}, ["fp32:2x4x4"]),
     ],
     ids=lambda each: each[0] if isinstance(each, list) else "",
 )

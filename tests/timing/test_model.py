@@ -12,6 +12,7 @@ import tvm_qwen
 from child_processes import script
 from command_line import CHECKPOINT
 from one_matmul import DEPTH, ROWS, save_model
+from slow_cases import slow_case
 from tvm_qwen.compiler.options import CompileOptions
 from tvm_qwen.compiler.records import read_records
 from tvm_qwen.kernels.kinds import MatmulTask
@@ -37,7 +38,10 @@ ONE_TOKEN = tvm_qwen.Sampling(max_new_tokens=1, temperature=0)
 
 @pytest.mark.parametrize(
     ("core", "flags"),
-    [("spacemit-x60", {"vlen": 256, "numerics": "int8"}), ("tt-ascalon-d8", {"numerics": "fp32"})],
+    [
+        ("spacemit-x60", {"vlen": 256, "numerics": "int8"}),
+        slow_case("tt-ascalon-d8", {"numerics": "fp32"}),
+    ],
 )
 def test_the_model_is_near_llvm_mca_over_the_whole_trace(tmp_path, core, flags):
     sizes = {"harts": 1, "max_length": 32, "chunk_rows": 16}

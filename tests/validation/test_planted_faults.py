@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import tvm_qwen
 from command_line import DATA, EXPORT
+from slow_cases import slow_case
 from tvm_qwen.api.validate import open_reference
 from tvm_qwen.models.families import read_family
 from tvm_qwen.models.layers import Experts
@@ -57,7 +58,7 @@ def chosen(package, faults, seed):
 
 
 @pytest.mark.timeout(0 if EVERYTHING else 300)
-@pytest.mark.parametrize("numerics", ["fixed", "fp32", "fp32-seq", "int8"])
+@pytest.mark.parametrize("numerics", ["fixed", slow_case("fp32"), slow_case("fp32-seq"), "int8"])
 @pytest.mark.parametrize("model", [MIXTURE, EXPORT], ids=["checkpoint", "onnx"])
 def test_every_fault_that_changes_a_value_is_found(model, numerics, tmp_path):
     # Hundreds of runs are far quicker on the host, whose kernels are the same but for the tiles.

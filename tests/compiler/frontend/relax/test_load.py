@@ -9,6 +9,7 @@ from tvm import ir, relax
 import tvm_qwen
 from command_line import CHECKPOINT, DATA, EXPORT, EXPORT_INPUTS
 from hash_packages import SYMBOLIC
+from slow_cases import slow_case
 from tvm_qwen.compiler.extensions import Extensions
 from tvm_qwen.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from tvm_qwen.compiler.frontend.model import import_model
@@ -79,7 +80,7 @@ def test_the_module_that_a_pass_returns_is_the_one_that_is_compiled():
 @pytest.mark.parametrize(
     ("model", "inputs", "flags"),
     [
-        (EXPORT, EXPORT_INPUTS, {}),
+        slow_case(EXPORT, EXPORT_INPUTS, {}),
         (DATA / "cases/scatter-mask/model.onnx", DATA / "cases/scatter-mask/inputs.npz", {}),
         (CHECKPOINT, {"input_ids": [[5, 7, 9]]}, {"numerics": "int8", "max_length": 8}),
     ],
