@@ -71,6 +71,8 @@ class Family:
     gguf_rope_tensors: tuple[str, ...] = (GGUF_DIVISORS,)
     # What a checkpoint's norms add to their weights. The converter adds it once and for all.
     norm_offset = 0.0
+    # Where queries and keys have a norm on each head: its name, after `q_` or `k_`.
+    head_norm: str | None = None
     # What `compile` tells the user about how it reads the checkpoint.
     remark: str | None = None
     # transformers' defaults, where families differ in them.
@@ -134,7 +136,11 @@ class Family:
         q, k, v = (self.linear(f"{path}.{n}_proj", (sizes[n], hidden), bias) for n in "qkv")
         o = self.linear(f"{path}.o_proj", (hidden, sizes["q"]), bias)
         settings = self.heads, self.kv_heads, size, size**-0.5, self.rope(index), self.window(index)
-        return Attention(path, q, k, v, None, None, o, *settings)
+        q_norm, k_norm = (
+            self.norm(f"{path}.{n}_{self.head_norm}", size) if self.head_norm else None
+            for n in "qk"
+        )
+        return Attention(path, q, k, v, q_norm, k_norm, o, *settings)
 
     def rope(self, index: int) -> Rope | None:
         theta = self.default(self.default_theta)

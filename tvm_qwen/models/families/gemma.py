@@ -80,6 +80,7 @@ class Gemma3(Family):
     default_theta = 1e6
     default_tokenizer = "GemmaTokenizer"
     norm_offset = 1.0
+    head_norm = "norm"
 
     def config(self) -> ModelConfig:
         fields = self.fields
@@ -100,8 +101,7 @@ class Gemma3(Family):
         # GGUF has no key for it, so llama.cpp knows the one model where it is not a head's size.
         usual = self.hidden_size // self.heads if self.count == _LAYERS_OF_27B else self.head_dim
         scale = self.fields.number("query_pre_attn_scalar", usual) ** -0.5
-        q_norm, k_norm = (self.norm(f"{path}.{each}_norm", self.head_dim) for each in "qk")
-        return replace(super().attention(path, index), q_norm=q_norm, k_norm=k_norm, scale=scale)
+        return replace(super().attention(path, index), scale=scale)
 
     def window(self, index: int) -> int | None:
         fields, pattern = self.fields, "sliding_window_pattern"

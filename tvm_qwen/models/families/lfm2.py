@@ -7,13 +7,13 @@ import numpy as np
 
 from tvm_qwen.models.convolution import CausalConvolution
 from tvm_qwen.models.decoder import Builder, Layer, NumpyModel, Value
-from tvm_qwen.models.family import MAX_WIDTH, Family
+from tvm_qwen.models.family import FULL, MAX_WIDTH, Family
 from tvm_qwen.models.fields import Fields
 from tvm_qwen.models.gguf_change import GgufChange
 from tvm_qwen.models.layers import Attention, Block, Linear, RmsNorm, SwiGlu
 from tvm_qwen.system.arrays import Array
 
-_FULL, _CONV, _KV_HEADS = "full_attention", "conv", "num_key_value_heads"
+_CONV, _KV_HEADS = "conv", "num_key_value_heads"
 _MAX_TAPS = 64
 
 
@@ -42,6 +42,7 @@ class GatedConvolution(Layer):
 
 class Lfm2(Family):
     model_type = architecture = "lfm2"
+    head_norm = "layernorm"
     gguf_keys = Family.gguf_keys | {
         "norm_eps": Family.gguf_keys["rms_norm_eps"],
         "conv_L_cache": "shortconv.l_cache",
@@ -81,7 +82,7 @@ class Lfm2(Family):
     def block(self, path: str, index: int) -> Block:
         name = "full_attn_idxs"
         listed = name not in self.fields or index in self.fields.integers(name)
-        kind = self.layer_type(index, _FULL if listed else _CONV, _FULL, _CONV)
+        kind = self.layer_type(index, FULL if listed else _CONV, FULL, _CONV)
         if self.has(f"{path}.conv.conv.weight", kind == _CONV):
             mixer: Layer = self.convolution(f"{path}.conv")
         else:
@@ -103,9 +104,8 @@ class Lfm2(Family):
         )
 
     def attention(self, path: str, index: int) -> Attention:
-        q_norm, k_norm = (self.norm(f"{path}.{n}_layernorm", self.head_dim) for n in "qk")
         out = Linear(f"{path}.out_proj", (self.hidden_size, self.heads * self.head_dim))
-        return replace(super().attention(path, index), q_norm=q_norm, k_norm=k_norm, o=out)
+        return replace(super().attention(path, index), o=out)
 
     def mlp(self, path: str, index: int) -> Layer:
         hidden, width = self.hidden_size, self.mlp_width()

@@ -1,10 +1,8 @@
 """Qwen2, with biases before attention; Qwen3, with norms there; and Qwen3's mixture of experts."""
 
-from dataclasses import replace
-
 from tvm_qwen.models.decoder import Layer
 from tvm_qwen.models.family import FULL, MAX_WIDTH, SLIDING, Family
-from tvm_qwen.models.layers import Attention, Experts, Linear
+from tvm_qwen.models.layers import Experts, Linear
 
 _MAX_EXPERTS = 1 << 16  # in all layers together
 
@@ -43,10 +41,7 @@ class Qwen3(Qwen):
     model_type = architecture = "qwen3"
     gguf_names = Qwen.gguf_names | {f"self_attn.{n}_norm": f"attn_{n}_norm" for n in "qk"}
     defaults = Qwen.defaults | {"head_dim": 128}
-
-    def attention(self, path: str, index: int) -> Attention:
-        q_norm, k_norm = (self.norm(f"{path}.{each}_norm", self.head_dim) for each in "qk")
-        return replace(super().attention(path, index), q_norm=q_norm, k_norm=k_norm)
+    head_norm = "norm"
 
 
 class Qwen3Moe(Qwen3):

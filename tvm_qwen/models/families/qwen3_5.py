@@ -8,14 +8,14 @@ import numpy as np
 from tvm_qwen.models.convolution import CausalConvolution
 from tvm_qwen.models.decoder import Builder, NumpyModel, Value
 from tvm_qwen.models.delta_net import GatedDeltaNet
-from tvm_qwen.models.family import Family
+from tvm_qwen.models.family import FULL, Family
 from tvm_qwen.models.fields import Fields
 from tvm_qwen.models.gguf_change import GgufChange
 from tvm_qwen.models.layers import Attention, Block, Linear, RmsNorm, sigmoid, split
 from tvm_qwen.models.text_only import TextOnly
 from tvm_qwen.system.arrays import Array
 
-_FULL, _LINEAR = "full_attention", "linear_attention"
+_LINEAR = "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Qwen35(Family):
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     }
     norm_offset = 1.0
+    head_norm = "norm"
     defaults = Family.defaults | {"max_position_embeddings": 32768, "head_dim": 256}
     default_tokenizer = "Qwen3_5Tokenizer"
     believes_tokenizer_class = False
@@ -98,10 +99,8 @@ class Qwen35(Family):
         )
 
     def is_recurrent(self, path: str, index: int) -> bool:
-        usual = (
-            _LINEAR if (index + 1) % self.fields.integer("full_attention_interval", 4) else _FULL
-        )
-        kind = self.layer_type(index, usual, _FULL, _LINEAR)
+        usual = _LINEAR if (index + 1) % self.fields.integer("full_attention_interval", 4) else FULL
+        kind = self.layer_type(index, usual, FULL, _LINEAR)
         return self.has(f"{path}.linear_attn.conv1d.weight", kind == _LINEAR)
 
     def delta_net(self, path: str) -> GatedDeltaNet:
@@ -131,10 +130,9 @@ class Qwen35(Family):
         )
 
     def attention(self, path: str, index: int) -> Attention:
-        q_norm, k_norm = (self.norm(f"{path}.{each}_norm", self.head_dim) for each in "qk")
         shape = 2 * self.heads * self.head_dim, self.hidden_size
         q = self.linear(f"{path}.q_proj", shape, self.fields.flag("attention_bias"))
-        plain = replace(super().attention(path, index), q=q, q_norm=q_norm, k_norm=k_norm)
+        plain = replace(super().attention(path, index), q=q)
         return GatedAttention(**vars(plain))
 
     def window(self, index: int) -> int | None:
